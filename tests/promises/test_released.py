@@ -1,0 +1,60 @@
+"""What users wrote or stored with a release still works. `store.py` made the fixtures."""
+
+import json
+import platform
+from pathlib import Path
+
+import pytest
+from promises import store
+from support import run_python
+
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/api.json"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+
+RUN_PROGRAMS = """
+def program(name):
+    return jax.export.deserialize(bytearray((release / f"{name}.exported").read_bytes()))
+
+def run_programs(prepare=lambda program: None):
+    mixed, gradient, sharded = programs = list(map(program, ["mixed", "gradient", "sharded"]))
+    list(map(prepare, programs))
+    a, x = np.arange(6, dtype="f").reshape(2, 3), np.arange(12, dtype="f").reshape(4, 3)
+    np.testing.assert_array_equal(mixed.call(a, x), (3 * x @ a.T)[:, ::-1] / 2 + 3)
+    assert jax.value_and_grad(gradient.call)(2.0) == (10, 5)
+    rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), "x"), jax.P("x"))
+    assert sharded.call(jax.device_put(jnp.arange(4), rows)).tolist() == [0, 3, 6, 9]
+"""
+
+
+def run(release, code, **env):
+    start = f"import pathlib, pytest\nrelease = pathlib.Path({str(release)!r})\n{RUN_PROGRAMS}"
+    return run_python(start + code, env={"JAX_NUM_CPU_DEVICES": "2", **env})
+
+
+@each_release
+def test_every_public_name_keeps_its_parameters(release):
+    today = store.public_names()
+    for name, released in json.loads((release / "api.json").read_text()).items():
+        assert name in today
+        if released is None:
+            continue
+        positional = [each for each in released if each[1].startswith("POSITIONAL")]
+        assert today[name][: len(positional)] == positional, name
+        assert all(each in today[name] for each in released), name
+        added = [each for each in today[name] if each not in released]
+        assert all(default or kind.startswith("VAR") for _, kind, default in added), name
+
+
+@each_release
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the file holds x86-64 code")
+def test_a_saved_library_runs_and_serves_its_exported_programs(release):
+    code = """
+lib = js.load(release / "kernels.jsl")
+total = lib.Total(start=4)
+total.add(lib.scale(jnp.arange(3)))
+assert total.get() == 13
+with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="measure: .*-1 is negative"):
+    lib.measure(-1.0, by=1.0, text="").block_until_ready()
+run_programs()
+"""
+    run(release, code, CXX="absent")
