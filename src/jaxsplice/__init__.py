@@ -6,8 +6,10 @@ import typing as _typing
 from jaxsplice import _compat  # noqa: F401  (it refuses a JAX that is too old)
 from jaxsplice._callback import pure_callback
 from jaxsplice._errors import BuildError, Error, SignatureError
+from jaxsplice._host import host
+from jaxsplice._kernels.handlers import export_checks
 from jaxsplice._native import native
-from jaxsplice._ops import Op, export_checks, host
+from jaxsplice._ops import Op
 from jaxsplice._shipping import load, save
 from jaxsplice._state import jit, method, resource, sync, tap
 

@@ -11,10 +11,10 @@ import numpy as np
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error, SignatureError
-from jaxsplice._ops import HostKernel, Op
-from jaxsplice._ops.host import name_of
+from jaxsplice._kernels.python import HostKernel, name_of
+from jaxsplice._kernels.views import convert
+from jaxsplice._ops import Op
 from jaxsplice._ops.sharding import gathered
-from jaxsplice._ops.views import convert
 from jaxsplice._signature import parse
 from jaxsplice._signature.types import BY_NUMPY, spell
 

@@ -8,9 +8,9 @@ from jaxsplice._build.compiled import Compiled
 from jaxsplice._build.declarations import Declarations, declare
 from jaxsplice._build.request import PathLike, Paths, Request
 from jaxsplice._build.source import read_source
+from jaxsplice._kernels.cuda import LibraryKernel
+from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import Op
-from jaxsplice._ops.cuda import LibraryKernel
-from jaxsplice._ops.kernel import Access
 from jaxsplice._signature import Signature
 from jaxsplice._state import NativeClass, native_class
 

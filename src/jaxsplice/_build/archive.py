@@ -8,10 +8,10 @@ Every later version must keep the magic and the version where they are.
 import hashlib
 import json
 import struct
+from dataclasses import dataclass
 from typing import Any
 
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 VERSION = 1  # Covers this layout, the glue's symbol names, and JS_ABI_VERSION.
 
@@ -20,7 +20,7 @@ _HEADER = struct.Struct(f"<{len(_MAGIC)}sII")
 _CHECKSUM_BYTES = 32
 
 
-@frozen
+@dataclass(frozen=True)
 class Build:
     """The library as compiled for one kind of CPU."""
 
@@ -28,7 +28,7 @@ class Build:
     code: bytes
 
 
-@frozen
+@dataclass(frozen=True)
 class DeviceBuild:
     """The launchers, or the generated launches, with the code for every GPU."""
 
@@ -41,7 +41,7 @@ class DeviceBuild:
     code: bytes
 
 
-@frozen
+@dataclass(frozen=True)
 class Archive:
     key: str
     machine: str

@@ -14,13 +14,13 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build import cache_folder
 from jaxsplice._build.cache_folder import RECORD
 from jaxsplice._build.stamps import Stamp, digest_file, stamp
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 _LAYOUT = 1
 _QUIET_SECONDS = 2.0
@@ -29,7 +29,7 @@ Make = Callable[[Path], Iterable[str]]
 """Writes the given file, in a folder of its own, and returns the paths that it depended on."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Product:
     path: Path
     digest: str

@@ -10,11 +10,11 @@ import stat
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 if TYPE_CHECKING:
     import filelock
@@ -93,7 +93,7 @@ def lock(entry: Path) -> "filelock.BaseFileLock":
     return filelock.FileLock(locks / entry.name[-2:], mode=0o600)
 
 
-@frozen
+@dataclass(frozen=True)
 class Usage:
     entry: Path
     size: int

@@ -4,6 +4,7 @@ Building, saving and loading each import their own modules, to keep importing ja
 """
 
 import dataclasses
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build import cuda_code
@@ -11,10 +12,9 @@ from jaxsplice._build.cuda_code import DeviceCode
 from jaxsplice._build.loader import Binary
 from jaxsplice._build.request import Request
 from jaxsplice._build.toolchain import this_cpu
-from jaxsplice._frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class Compiled:
     cpu: Binary | None
     launchers: DeviceCode | None

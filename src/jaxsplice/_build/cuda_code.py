@@ -6,6 +6,7 @@ import hashlib
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +15,6 @@ from jaxsplice._build.declarations import Declarations, declare
 from jaxsplice._build.request import Request
 from jaxsplice._build.stamps import digest_file
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 if TYPE_CHECKING:
     from jaxsplice._build.archive import DeviceBuild
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _first_digests: dict[str, str] = {}
 
 
-@frozen
+@dataclass(frozen=True)
 class Contents:
     declared: Declarations
     generated: bool

@@ -7,10 +7,10 @@ it finds is only a claim: the compiler then checks each function against its sig
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.source import Source, read_source
-from jaxsplice._frozen import frozen
 
 _NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _ATTRIBUTE = re.compile(r"\b(?:__attribute__|__launch_bounds__)\s*\((?:[^()]|\([^()]*\))*\)")
@@ -20,7 +20,7 @@ _DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _NOT_A_TYPE = r"(?!(?:return|else|new|throw|do)\b)"
 
 
-@frozen
+@dataclass(frozen=True)
 class Code:
     """A source and the user's headers that it includes, without comments and strings."""
 

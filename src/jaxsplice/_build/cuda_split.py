@@ -3,12 +3,12 @@
 import dataclasses
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from jaxsplice._build.cuda_scan import scan
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.request import Request
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 from jaxsplice._signature import Kind, Signature
 
 _NVCC_SWITCHES = (
@@ -25,7 +25,7 @@ _NVIDIA_LIBRARY = re.compile(
 )
 
 
-@frozen
+@dataclass(frozen=True)
 class Part:
     """One library for nvcc to build. Its request's `source` is the file to compile."""
 
@@ -118,7 +118,7 @@ def _fits_a_thread(signature: Signature) -> bool:
     return (
         signature.owner is None
         and bool(signature.results)
-        and not signature.whole
+        and not signature.takes_batch
         and Kind.COMPLEX not in kinds
         and all(static.type is not str for static in signature.statics)
     )

@@ -8,13 +8,13 @@ import re
 import shutil
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.cache import cached
 from jaxsplice._build.search import system_folders
 from jaxsplice._build.toolchain import Compiler, find_compiler
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 # The oldest that CUDA 13 compiles for. The driver translates its PTX for any later GPU.
 _OLDEST = "75"
@@ -27,7 +27,7 @@ _MISSING = (
 )
 
 
-@frozen
+@dataclass(frozen=True)
 class Nvcc(Compiler):
     @property
     def identity(self) -> list[object]:

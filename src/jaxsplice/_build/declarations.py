@@ -1,10 +1,10 @@
 """The functions and classes that a library declares."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
 from jaxsplice._signature import ClassSignature, Signature, is_class, parse, parse_class
 
 # Those that Python allows as names. Arguments may use them, as their names never reach C++.
@@ -19,7 +19,7 @@ CXX_KEYWORDS = frozenset(
 )
 
 
-@frozen
+@dataclass(frozen=True)
 class Declarations:
     kernels: tuple[Signature, ...]  # Functions and methods.
     classes: tuple[ClassSignature, ...]

@@ -1,5 +1,7 @@
 """The calling convention of `js.extern`: checks a prototype against it, and builds the caller."""
 
+from dataclasses import dataclass
+
 from jaxsplice._build import glue
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.library import build_and_load
@@ -7,8 +9,7 @@ from jaxsplice._build.prototype import DEFAULT_RESTYPE, VOID, CType, Foreign
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._signature import Array, DType, Signature
+from jaxsplice._signature import ArraySpec, DType, Signature
 from jaxsplice._signature.sizes import names_in
 from jaxsplice._signature.types import REAL_OF
 
@@ -16,7 +17,7 @@ _STATIC_TYPES = {int: DType.i64, float: DType.f64, bool: DType.bool}
 _BATCH = "batch size"
 
 
-@frozen
+@dataclass(frozen=True)
 class Slot:
     """One parameter of the C function."""
 
@@ -30,10 +31,10 @@ def _by_value(dtype: DType) -> CType:
     return CType(glue.CXX_TYPES[dtype], dtype)
 
 
-def _returned(signature: Signature) -> Array | None:
+def _returned(signature: Signature) -> ArraySpec | None:
     if len(signature.results) == 1:
         (result,) = signature.results
-        if not (result.sizes or result.whole) and result.in_place is None:
+        if not (result.sizes or result.takes_batch) and result.in_place is None:
             return result
     return None
 
@@ -43,9 +44,9 @@ def _slots(signature: Signature) -> list[Slot]:
     fresh = [result for result in signature.results if result.in_place is None]
     slots: list[Slot] = []
 
-    def add_array(array: Array, written: bool) -> None:
+    def add_array(array: ArraySpec, written: bool) -> None:
         dtype, own = signature.dtype(array, ()), f"p{len(slots)}"
-        is_view = bool(array.sizes or array.whole)
+        is_view = bool(array.sizes or array.takes_batch)
         if not (is_view or written):
             slots.append(Slot(array.name, _by_value(dtype), own))
             return
@@ -76,7 +77,7 @@ def _sizes(signature: Signature) -> dict[str, str]:
     known = {each.name: f"p{first + index}" for index, each in enumerate(signature.statics)}
     order: list[str] = []
     for index, array in enumerate(signature.arguments + signature.results):
-        for axis, size in enumerate([_BATCH] * array.whole + [*array.sizes]):
+        for axis, size in enumerate([_BATCH] * array.takes_batch + [*array.sizes]):
             order += names_in(size)
             if isinstance(size, str) and index < first:
                 known.setdefault(size, f"p{index}.shape({axis})")

@@ -4,11 +4,11 @@ Only the names of functions and classes reach this code, and those are checked i
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from jaxsplice._build.cache import fingerprint
 from jaxsplice._build.declarations import CXX_KEYWORDS, Declarations
-from jaxsplice._frozen import frozen
-from jaxsplice._signature import Array, ClassSignature, DType, Kind, Signature, Static, Variant
+from jaxsplice._signature import ArraySpec, ClassSignature, DType, Kind, Signature, Static, Variant
 
 CXX_TYPES = {
     DType.bool: "bool",
@@ -31,7 +31,7 @@ STATIC_TYPES = {int: "int64_t", float: "double", bool: "bool", str: "std::string
 MISMATCH = "does not match its signature"
 
 
-@frozen
+@dataclass(frozen=True)
 class Parameter:
     """One parameter of a kernel's C++ function."""
 
@@ -45,15 +45,19 @@ def parameters(signature: Signature, variant: Variant, *, views: bool = False) -
     updated = {result.in_place for result in signature.results}
     results = [result for result in signature.results if result.in_place is None]
 
-    def describe(index: int, array: Array, name: str) -> Parameter:
+    def describe(index: int, array: ArraySpec, name: str) -> Parameter:
         element = CXX_TYPES[signature.dtype(array, variant)]
         written = index in updated or index >= len(signature.arguments)
-        if not (array.sizes or array.whole or views):
+        if not (array.sizes or array.takes_batch or views):
             reader = "Updated" if index in updated else "Result" if written else "Value"
             return Parameter(name, element + "&" * written, f"{reader}<{index}, {element}>")
-        view = f"js::{'Out' if written else 'In'}<{element}, {array.rank + array.whole}>"
-        order = "kRows" if not array.fortran else "kBatchOfColumns" if array.whole else "kColumns"
-        sizes = ["-1"] * array.whole + [str(s) if isinstance(s, int) else "-1" for s in array.sizes]
+        view = f"js::{'Out' if written else 'In'}<{element}, {array.rank + array.takes_batch}>"
+        order = (
+            "kRows" if not array.fortran else "kBatchOfColumns" if array.takes_batch else "kColumns"
+        )
+        sizes = ["-1"] * array.takes_batch + [
+            str(s) if isinstance(s, int) else "-1" for s in array.sizes
+        ]
         details = ", ".join([str(index), view, f"js::detail::{order}", *sizes])
         return Parameter(name, view, f"Array<{details}>")
 

@@ -7,19 +7,19 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build import elf, glue
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.toolchain import find_compiler
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 from jaxsplice._signature import Variant
 
 _VERSION_CLASH = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version `([^']+)' not found")
 
 
-@frozen
+@dataclass(frozen=True)
 class Binary:
     """A loaded library."""
 

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build import fortran, glue, steps
@@ -16,7 +17,6 @@ from jaxsplice._build.search import Found, find_libraries
 from jaxsplice._build.steps import Generated, Link, Unit
 from jaxsplice._build.toolchain import Compiler, Language, find_compiler
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 # The two math flags let sqrt and selects vectorise, and change no value.
 _COMMON = ("-O3", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
@@ -31,7 +31,7 @@ _SUFFIXES = {
 _STANDARD_ERROR = re.compile(r"std::(\w+_error|invalid_argument|out_of_range)\b")
 
 
-@frozen
+@dataclass(frozen=True)
 class Built:
     product: Product
     shared: tuple[str, ...]  # The shared libraries that it was linked to.

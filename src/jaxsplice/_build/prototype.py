@@ -6,17 +6,17 @@ import dataclasses
 import numbers
 import re
 import sys
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
 from jaxsplice._signature import DType
 from jaxsplice._signature.types import BY_NUMPY
 
 
-@frozen
+@dataclass(frozen=True)
 class CType:
     text: str
     element: DType | None = None  # None if it is not known, as for `void*` or a typedef.
@@ -29,7 +29,7 @@ VOID = CType("void", void=True)
 DEFAULT_RESTYPE = CType("c_int (the default restype)", DType.i32)
 
 
-@frozen
+@dataclass(frozen=True)
 class Foreign:
     address: int
     name: str | None = None

@@ -3,18 +3,18 @@
 import os
 import shlex
 from collections.abc import Iterable
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.source import Source
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
 
 
-@frozen
+@dataclass(frozen=True)
 class Request:
     declared: Declarations
     source: Source

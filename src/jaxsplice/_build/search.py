@@ -8,21 +8,20 @@ import shlex
 import shutil
 import sys
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from jaxsplice._build import elf
 from jaxsplice._build.cache import cached
 from jaxsplice._build.toolchain import Compiler, run
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 _LIBRARY = re.compile(r"lib(.+?)\.(?:a|so(?:\.\d+)*)")
 # The dynamic loader searches these unaided, and the compiler their headers.
 _SYSTEM = re.compile(r"(/usr)?/lib(64)?(/[^/]*-linux-[^/]*|/gcc/.*)?")
 
 
-@frozen
+@dataclass(frozen=True)
 class Found:
     files: list[str] = field(default_factory=list)  # Shared libraries and archives, in link order.
     include_dirs: list[str] = field(default_factory=list)

@@ -3,16 +3,16 @@
 import codecs
 import os
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 _FILE_NAME = re.compile(r"[^\n;{}#]*\.(c|cc|cpp|cxx|c\+\+|h|hh|hpp|hxx|cu|cuh)", re.IGNORECASE)
 _QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"\n]+)"', re.MULTILINE)
 
 
-@frozen
+@dataclass(frozen=True)
 class Source:
     text: str  # Bytes that are not UTF-8 are kept as surrogate escapes.
     path: Path | None = None

@@ -3,8 +3,7 @@
 import hashlib
 import os
 import time
-
-from jaxsplice._frozen import frozen
+from dataclasses import dataclass
 
 # File clocks tick coarsely, so a file changed this lately could change again with the same times.
 _SETTLED_NS = 2_000_000_000
@@ -20,7 +19,7 @@ def digest_file(path: str | os.PathLike[str]) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@frozen
+@dataclass(frozen=True)
 class Stamp:
     path: str
     status: str  # Empty if it cannot be trusted.

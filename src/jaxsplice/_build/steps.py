@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.cache import Product, cached
@@ -10,13 +11,12 @@ from jaxsplice._build.source import Source, string_literal
 from jaxsplice._build.stamps import UNKNOWN
 from jaxsplice._build.toolchain import Compiler, this_cpu
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 Explain = Callable[[str], str]
 """Turns a failed tool's output into the error's message."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Generated:
     """A user's source between our own lines."""
 
@@ -36,7 +36,7 @@ class Generated:
         return unit
 
 
-@frozen
+@dataclass(frozen=True)
 class Unit:
     """One file to compile."""
 
@@ -68,7 +68,7 @@ class Unit:
         return [*read, *_shadows(read, self.flags)]
 
 
-@frozen
+@dataclass(frozen=True)
 class Link:
     """How objects become a shared library."""
 

@@ -8,9 +8,9 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from jaxsplice._errors import BuildError
-from jaxsplice._frozen import frozen
 
 # What compilers and linkers read from the environment.
 _ENVIRONMENT = (
@@ -54,7 +54,7 @@ _MISSING = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Compiler:
     command: tuple[str, ...]  # The program's full path, then any arguments that come with it.
 
@@ -115,7 +115,7 @@ def run(command: Sequence[str], **environment: str) -> subprocess.CompletedProce
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
 
 
-@frozen
+@dataclass(frozen=True)
 class Cpu:
     machine: str
     model: str

@@ -9,9 +9,9 @@ from jaxsplice import _jax
 from jaxsplice._check import derivatives, memory, values
 from jaxsplice._check.subject import Subject
 from jaxsplice._errors import Error, SignatureError
+from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import Op
 from jaxsplice._ops.arguments import prepare
-from jaxsplice._ops.kernel import Access
 from jaxsplice._signature import bind_arguments
 
 

@@ -1,14 +1,14 @@
 """Directional derivatives by finite differences, with an estimate of their error."""
 
 import itertools
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxsplice._check.subject import Subject, largest, wide
-from jaxsplice._frozen import frozen
 
 
-@frozen
+@dataclass(frozen=True)
 class Estimate:
     value: np.ndarray  # NaN where the result itself is not finite.
     error: float  # Infinite if no step gave an estimate.

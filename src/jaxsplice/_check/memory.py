@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxsplice._check.subject import Subject, difference, largest
+from jaxsplice._kernels.kernel import Target
 from jaxsplice._ops.custom_call import CustomCall
 from jaxsplice._ops.items import level_sizes, union
-from jaxsplice._ops.kernel import Target
 from jaxsplice._ops.lowering import memory_order
 
 
@@ -35,9 +35,11 @@ def _probe(subject: Subject, target: Target) -> Iterator[str]:
         core = call.operands[i].shape
         leading = tuple(n if has else 1 for n, has in zip(sizes, own, strict=True))
         operands[i] = operands[i].reshape(leading + core)
-        if array.whole or i in updated:
+        if array.takes_batch or i in updated:
             operands[i] = np.broadcast_to(operands[i], sizes + core)
-    shared = [own for own, a in zip(subject.axes, signature.arguments, strict=False) if not a.whole]
+    shared = [
+        own for own, a in zip(subject.axes, signature.arguments, strict=False) if not a.takes_batch
+    ]
     attributes = {"key": target.key, "statics": target.statics}
     attributes["loops"] = str(len(sizes) * any(union(shared)))
     attributes["object"] = call.receiver.type if call.receiver else ""

@@ -12,7 +12,7 @@ from jaxsplice._ops.call import Call
 from jaxsplice._ops.definition import Definition, Receiver
 from jaxsplice._ops.function import Type, type_of
 from jaxsplice._ops.items import Axes
-from jaxsplice._signature import Array, Given, Signature, Statics, bind_shapes, choose_variant
+from jaxsplice._signature import ArraySpec, Given, Signature, Statics, bind_shapes, choose_variant
 from jaxsplice._signature.sizes import OPERATIONS
 
 # Python's own min and max cannot compare the symbolic sizes of jax.export.
@@ -50,7 +50,7 @@ def prepare(
     sizes = {**(receiver.sizes if receiver else {}), **statics}
     shapes = bind_shapes(signature, variant, [a.shape for a in arrays], sizes, _OPERATIONS)
 
-    def types(declared: Sequence[Array], cores: Sequence[Any]) -> tuple[Type, ...]:
+    def types(declared: Sequence[ArraySpec], cores: Sequence[Any]) -> tuple[Type, ...]:
         pairs = zip(declared, cores, strict=True)
         return tuple(Type(core, signature.dtype(array, variant).value) for array, core in pairs)
 
@@ -75,7 +75,7 @@ def prepare(
     return call, axes + [(False,) * len(shapes.batch)] * len(handle), arrays + handle
 
 
-def _given(signature: Signature, argument: Array, value: Any) -> Given:
+def _given(signature: Signature, argument: ArraySpec, value: Any) -> Given:
     if isinstance(value, np.ndarray | np.generic):
         # Not jax.typeof, which would narrow a 64-bit array silently.
         return Given(value.dtype, getattr(value, "weak_type", False))
@@ -91,7 +91,7 @@ def _given(signature: Signature, argument: Array, value: Any) -> Given:
     )
 
 
-def _adapted(signature: Signature, argument: Array, value: Any, dtype: np.dtype) -> Any:
+def _adapted(signature: Signature, argument: ArraySpec, value: Any, dtype: np.dtype) -> Any:
     if isinstance(value, jax.Array):
         weak = jax.typeof(value).weak_type
         return jax.lax.convert_element_type(value, dtype) if weak else value

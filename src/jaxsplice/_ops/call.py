@@ -3,16 +3,16 @@
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxsplice._errors import Error
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import cuda, fallback, linearity, placement, rules, sharding
+from jaxsplice._kernels import cuda
+from jaxsplice._kernels.kernel import Access, Kernel
+from jaxsplice._ops import fallback, linearity, placement, rules, sharding
 from jaxsplice._ops.definition import Definition, Receiver
 from jaxsplice._ops.function import Emit, Function, Mask, Reverse, Type, trace
 from jaxsplice._ops.items import Axes, ItemFunction, map_items_to, union
-from jaxsplice._ops.kernel import Access, Kernel
 from jaxsplice._ops.lowering import call_kernel
 from jaxsplice._signature import Signature, Statics, Variant
 
@@ -22,7 +22,7 @@ _expanding: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
 )
 
 
-@frozen(repr=False)
+@dataclass(frozen=True, repr=False)
 class Call(Function):
     """Its operands are the signature's arguments, then a method's handle."""
 
@@ -113,14 +113,14 @@ class Call(Function):
             )
         if self.kernel.access is not Access.WRITE:
             return batched
-        if not self.signature.whole:
+        if not self.signature.takes_batch:
             raise Error(
                 f"{self.title} writes to its object, so under vmap it must take the whole batch in"
                 f" one call. Add '...' to its signature, or call it in lax.scan. jacfwd and"
                 f" hessian use vmap too, with a lane for each direction ({self.signature})"
             )
         # Each lane writes, even if all write the same values.
-        return batched if any(batched) else (*(a.whole for a in arguments), False)
+        return batched if any(batched) else (*(a.takes_batch for a in arguments), False)
 
     def linear_groups(self) -> Sequence[tuple[int, ...]]:
         return tuple(self.definition.rules.transposes)

@@ -3,20 +3,20 @@
 import dataclasses
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.interpreters import mlir
 
 from jaxsplice import _jax
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import targets
+from jaxsplice._kernels import handlers
 
 Order = tuple[int, ...] | None
 """An array's axes from minor to major, or None for row-major."""
 
 
-@frozen
+@dataclass(frozen=True)
 class CustomCall:
     """Everything about a custom call but its shapes, so it serves a shard as well as the whole."""
 
@@ -53,7 +53,7 @@ class CustomCall:
         )
         token = [ctx.tokens_in.get(_jax.ORDERED)] if self.ordered else []
         # XLA names the instruction, and so its events in a profile, after its location.
-        name = "fence" if self.handler == targets.FENCE else self.title
+        name = "fence" if self.handler == handlers.FENCE else self.title
         with mlir.ir.Location.name(f"{name}:", mlir.ir.Location.name(name)):
             results = list(rule(inner, *values, *token, op=self.title, **dict(self.attributes)))
         if self.ordered:

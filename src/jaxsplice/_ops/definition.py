@@ -3,38 +3,37 @@
 import dataclasses
 import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import jax
 
-from jaxsplice._frozen import frozen
-from jaxsplice._ops.kernel import Kernel
+from jaxsplice._kernels.kernel import Kernel
 
 Rule = Callable[..., Any]
 
 
-@frozen
+@dataclass(frozen=True)
 class JvpRule:
     rule: Rule
     batched: bool
     symbolic_zeros: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class VjpRule:
     fwd: Rule
     bwd: Rule
     symbolic_zeros: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class TransposeRule:
     rule: Rule
     returns_tuple: bool
 
 
-@frozen
+@dataclass(frozen=True)
 class Rules:
     jvp: JvpRule | None = None
     vjp: VjpRule | None = None

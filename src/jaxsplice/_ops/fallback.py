@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from jaxsplice._kernels.views import Checker
 from jaxsplice._ops.items import Axes, level_sizes, only, union
-from jaxsplice._ops.views import Checker
 
 if TYPE_CHECKING:
     from jaxsplice._ops.call import Call
@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 def call_back(call: "Call", axes: Sequence[Axes], operands: Sequence[Any]) -> list[Any]:
     """One callback for the whole batch. The function sees what the runtime would show it."""
     signature, sizes = call.signature, level_sizes(axes, operands)
-    shared = [own for own, array in zip(axes, signature.arguments, strict=True) if not array.whole]
-    looped = union(shared, len(sizes)) if signature.whole else (True,) * len(sizes)
+    shared = [
+        own for own, array in zip(axes, signature.arguments, strict=True) if not array.takes_batch
+    ]
+    looped = union(shared, len(sizes)) if signature.takes_batch else (True,) * len(sizes)
     types = [jax.ShapeDtypeStruct(sizes + result.shape, result.dtype) for result in call.results]
 
     def run(*given: Any) -> list[np.ndarray]:
@@ -55,12 +57,14 @@ def _call_once(
         core = range(array.ndim - rank, array.ndim)
         return np.moveaxis(np.moveaxis(array, core, core[::-1]).copy(), core, core[::-1])
 
-    targets = [part(result, signature.whole) for result in results]
+    targets = [part(result, signature.takes_batch) for result in results]
     pairs = zip(targets, signature.results, strict=True)
     outs = tuple(in_order(target, declared.rank, declared.fortran) for target, declared in pairs)
     arguments = []
     for array, declared in zip(arrays, signature.arguments, strict=True):
-        arguments.append(in_order(part(array, declared.whole), declared.rank, declared.fortran))
+        arguments.append(
+            in_order(part(array, declared.takes_batch), declared.rank, declared.fortran)
+        )
         arguments[-1].flags.writeable = kernel.copy
     for out, declared in zip(outs, signature.results, strict=True):
         if declared.in_place is not None:

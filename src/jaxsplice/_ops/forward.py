@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +11,6 @@ import jax.numpy as jnp
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error
-from jaxsplice._frozen import frozen
 from jaxsplice._ops import rules, sharding
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.function import (
@@ -36,7 +36,7 @@ from jaxsplice._ops.items import (
 )
 
 
-@frozen
+@dataclass(frozen=True)
 class Forward:
     """A way to compute a JVP for one item."""
 
@@ -45,7 +45,7 @@ class Forward:
     from_twin: bool
 
 
-@frozen(repr=False)
+@dataclass(frozen=True, repr=False)
 class Jvp(Function):
     """Takes the operands and the perturbed ones' tangents; gives the results and their tangents.
 

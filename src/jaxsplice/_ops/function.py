@@ -1,6 +1,7 @@
 """The one idea behind the primitives: a function of one item, which knows its derivatives."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error
-from jaxsplice._frozen import frozen
 from jaxsplice._ops import sharding
 from jaxsplice._ops.items import Axes, ItemFunction, map_items_to, only, union
 
@@ -25,7 +25,7 @@ class MissingRule(Error):
     """A derivative that was asked for has no rule."""
 
 
-@frozen
+@dataclass(frozen=True)
 class Reverse:
     """`forward(*primals)` gives the results and a pytree of residuals.
 

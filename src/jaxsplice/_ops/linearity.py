@@ -4,10 +4,10 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from jaxsplice._frozen import frozen
 from jaxsplice._ops import rules
 from jaxsplice._ops.function import (
     Function,
@@ -109,7 +109,7 @@ def _group_with(call: "Call", wanted: Sequence[int]) -> tuple[int, ...]:
     )
 
 
-@frozen(repr=False)
+@dataclass(frozen=True, repr=False)
 class Transposed(Function):
     """Takes the call's operands outside `group`, then its cotangents; gives those of `group`."""
 

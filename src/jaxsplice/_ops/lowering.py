@@ -9,11 +9,11 @@ from jax.interpreters import mlir
 from jaxsplice import _jax
 from jaxsplice._errors import Error
 from jaxsplice._jax import lower_with_sharding_in_types
+from jaxsplice._kernels.kernel import Target
 from jaxsplice._ops import once, partition, placement, sharding
 from jaxsplice._ops.custom_call import CustomCall
 from jaxsplice._ops.items import Axes, level_sizes, only, union
-from jaxsplice._ops.kernel import Target
-from jaxsplice._signature import Array
+from jaxsplice._signature import ArraySpec
 
 if TYPE_CHECKING:
     from jaxsplice._ops.call import Call
@@ -30,14 +30,16 @@ def call_kernel(
     count = len(signature.arguments)
     sizes = level_sizes(axes, operands)
     # With `...`, the levels of a shared argument come first: each of its values is one call.
-    shared = [own for own, array in zip(axes, signature.arguments, strict=False) if not array.whole]
+    shared = [
+        own for own, array in zip(axes, signature.arguments, strict=False) if not array.takes_batch
+    ]
     looped = union(shared, len(sizes))
     order = sorted(range(len(sizes)), key=lambda level: not looped[level])
     in_place = {result.in_place for result in signature.results}
 
     def laid_out(index: int) -> Any:
         own, operand = axes[index], operands[index]
-        flat = signature.arguments[index].whole and call.kernel.contiguous
+        flat = signature.arguments[index].takes_batch and call.kernel.contiguous
         batch = [
             sizes[level] if own[level] or index in in_place or (flat and not looped[level]) else 1
             for level in order
@@ -92,7 +94,7 @@ def _lower(
     signature = call.signature
     if ctx.module_context.lowering_parameters.for_export and not call.kernel.exportable:
         raise not_exportable(call.title)
-    attributes = {"loops": str(loops)} if signature.whole else {}
+    attributes = {"loops": str(loops)} if signature.takes_batch else {}
     if call.receiver is not None:
         attributes["object"] = call.receiver.type
         call.receiver.lowered(ctx)
@@ -116,7 +118,7 @@ def _lower(
 mlir.register_lowering(_kernel_p, _lower)
 
 
-def memory_order(array: Array, batch_rank: int) -> tuple[int, ...] | None:
+def memory_order(array: ArraySpec, batch_rank: int) -> tuple[int, ...] | None:
     """The axes from minor to major, unless the array is row-major."""
     core = range(batch_rank, batch_rank + array.rank)
     return (*core, *reversed(range(batch_rank))) if array.fortran else None

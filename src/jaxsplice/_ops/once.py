@@ -17,7 +17,8 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error
-from jaxsplice._ops import partition, targets
+from jaxsplice._kernels import handlers
+from jaxsplice._ops import partition
 from jaxsplice._ops.custom_call import CustomCall
 
 Names = tuple[Any, ...]
@@ -103,7 +104,7 @@ def _on_one_device(
 def _fence(title: str, *arrays: Any) -> list[Any]:
     """Gives the arrays back in program order. The first is a report, which it raises if any."""
     aliases = tuple((index, index) for index in range(len(arrays)))
-    return CustomCall(title, targets.FENCE, aliases=aliases, ordered=True)(arrays, arrays)
+    return CustomCall(title, handlers.FENCE, aliases=aliases, ordered=True)(arrays, arrays)
 
 
 def _first_of_process(axes: Names) -> Any:
@@ -117,7 +118,7 @@ def _first_of_process(axes: Names) -> Any:
 
 @functools.cache
 def _process_index() -> Any:
-    from jaxsplice._ops.host import host
+    from jaxsplice._host import host
 
     index = np.int32(jax.process_index())
     return host("process_index() -> i32")(lambda: index)

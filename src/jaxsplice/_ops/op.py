@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error, SignatureError
+from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops.arguments import call_op
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.definition import (
@@ -23,7 +24,6 @@ from jaxsplice._ops.definition import (
     VjpRule,
 )
 from jaxsplice._ops.items import Axes
-from jaxsplice._ops.kernel import Kernel
 from jaxsplice._signature import Kind, Statics, bind_arguments, bind_statics
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64
 

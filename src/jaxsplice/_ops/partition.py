@@ -8,6 +8,7 @@ will jax.custom_partitioning, which puts an address in the program and so defeat
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,10 +16,9 @@ from jax.interpreters import mlir
 from jax.interpreters.mlir import ir
 
 from jaxsplice import _jax
-from jaxsplice._frozen import frozen
 from jaxsplice._jax import func, sdy
 from jaxsplice._jax import stablehlo as hlo
-from jaxsplice._ops import targets
+from jaxsplice._kernels import handlers
 from jaxsplice._ops.custom_call import CustomCall, padded
 
 Shape = tuple[int, ...]
@@ -45,7 +45,7 @@ def lower(ctx: Any, values: Sequence[Any], call: CustomCall, batch: Shape) -> li
     context = ctx.module_context.axis_context
     total = context.mesh.size if isinstance(context, mlir.SPMDAxisContext) else device_count(ctx)
     placeholder = _jax.custom_call(
-        targets.SHARDED,
+        handlers.SHARDED,
         result_types=[_tensor(aval.shape, aval.dtype) for aval in ctx.avals_out],
         operands=values,
         backend_config=f"{len(batch)} {total} {call.to_text()}",
@@ -76,7 +76,7 @@ def _rule(batch: Shape, operands: Sequence[Any], results: Sequence[Any]) -> Any:
     )
 
 
-@frozen
+@dataclass(frozen=True)
 class _Tiling:
     """How a batch is laid over devices."""
 
@@ -232,4 +232,4 @@ def _tensor(shape: Shape, dtype: Any) -> Any:
     return ir.RankedTensorType.get(shape, mlir.dtype_to_ir_type(np.dtype(dtype)))
 
 
-_jax.register_partitioner(targets.SHARDED, _partition)
+_jax.register_partitioner(handlers.SHARDED, _partition)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxsplice import _jax
 from jaxsplice._errors import Error
+from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import sharding
 from jaxsplice._ops.definition import Receiver
-from jaxsplice._ops.kernel import Access
 
 if TYPE_CHECKING:
     from jaxsplice._ops.call import Call

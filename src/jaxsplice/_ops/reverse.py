@@ -1,13 +1,13 @@
 """Reverse mode: splits a JVP into a forward pass and a linear map that transposes to `bwd`."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxsplice._errors import Error
-from jaxsplice._frozen import frozen
 from jaxsplice._ops import sharding
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.forward import Forward, Jvp
@@ -159,7 +159,7 @@ def _with_fallback(jvp: Jvp, own: Reverse, twin: ItemFunction) -> Reverse:
     return Reverse(forward, backward)
 
 
-@frozen(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Known(Function):
     """`meaning(*inputs)`, whose values are already computed and follow the inputs as operands."""
 
@@ -198,7 +198,7 @@ class Known(Function):
         return [with_axes(*each, sizes) for each in values]
 
 
-@frozen(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Linear(Function):
     """Takes residuals, then the operands of a JVP; gives its tangents."""
 

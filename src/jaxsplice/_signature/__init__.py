@@ -1,7 +1,7 @@
 """Reads signatures, and binds them to the shapes, types and static values of a call."""
 
 from jaxsplice._signature.model import (
-    Array,
+    ArraySpec,
     ClassSignature,
     Element,
     Part,
@@ -9,7 +9,7 @@ from jaxsplice._signature.model import (
     Static,
     Variant,
 )
-from jaxsplice._signature.parse import is_class, parse, parse_class
+from jaxsplice._signature.parse import TypeChoices, is_class, parse, parse_class
 from jaxsplice._signature.shapes import Shapes, bind_shapes
 from jaxsplice._signature.sizes import Size
 from jaxsplice._signature.statics import Statics, bind_arguments, bind_statics
@@ -17,7 +17,7 @@ from jaxsplice._signature.types import DType, Kind
 from jaxsplice._signature.variants import Given, choose_variant
 
 __all__ = [
-    "Array",
+    "ArraySpec",
     "ClassSignature",
     "DType",
     "Element",
@@ -29,6 +29,7 @@ __all__ = [
     "Size",
     "Static",
     "Statics",
+    "TypeChoices",
     "Variant",
     "bind_arguments",
     "bind_shapes",

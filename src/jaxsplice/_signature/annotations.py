@@ -5,7 +5,7 @@ import difflib
 import functools
 
 from jaxsplice._signature import limits
-from jaxsplice._signature.model import Array, Element, Part, Static
+from jaxsplice._signature.model import ArraySpec, Element, Part, Static
 from jaxsplice._signature.sizes import Formula, Size
 from jaxsplice._signature.statics import convert
 from jaxsplice._signature.types import DType
@@ -24,7 +24,7 @@ def is_variable(name: str) -> bool:
     return len(name) == 1 and "A" <= name <= "Z"
 
 
-def read_array(name: str, node: ast.expr) -> Array:
+def read_array(name: str, node: ast.expr) -> ArraySpec:
     text = ast.unparse(node)
     fortran = False
     if isinstance(node, ast.Attribute) and node.attr == "F":
@@ -33,13 +33,13 @@ def read_array(name: str, node: ast.expr) -> Array:
     if isinstance(node, ast.Subscript):
         axes = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
         node = node.value
-    whole = bool(axes) and _is_ellipsis(axes[0])
-    if len(axes) - whole > limits.RANK:
+    takes_batch = bool(axes) and _is_ellipsis(axes[0])
+    if len(axes) - takes_batch > limits.RANK:
         raise Malformed(f"'{text}' has more than {limits.RANK} axes")
-    sizes = tuple(_read_size(axis) for axis in axes[whole:])
+    sizes = tuple(_read_size(axis) for axis in axes[takes_batch:])
     if fortran and not sizes:
         raise Malformed(f"'.F' follows core axes, as in f64[m, n].F, but '{text}' has none")
-    return Array(name, _read_element(node), sizes, whole, fortran, text)
+    return ArraySpec(name, _read_element(node), sizes, takes_batch, fortran, text)
 
 
 def read_static(argument: ast.arg, default: ast.expr | None) -> Static:

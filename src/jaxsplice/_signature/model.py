@@ -2,9 +2,9 @@
 
 import enum
 import itertools
+from dataclasses import dataclass
 from functools import cached_property
 
-from jaxsplice._frozen import frozen
 from jaxsplice._signature.sizes import Size, names_in
 from jaxsplice._signature.types import COMPLEX_OF, REAL_OF, DType
 
@@ -24,7 +24,7 @@ class Part(enum.Enum):
         return table.get(dtype, dtype)
 
 
-@frozen
+@dataclass(frozen=True)
 class Element:
     """A type variable as an array uses it: `T`, `T.real` or `T.complex`."""
 
@@ -32,20 +32,20 @@ class Element:
     part: Part = Part.SAME
 
 
-@frozen
+@dataclass(frozen=True)
 class Variable:
     name: str
     choices: tuple[DType, ...]
 
 
-@frozen
-class Array:
+@dataclass(frozen=True)
+class ArraySpec:
     """An array argument or result. A scalar is an array with no `sizes`."""
 
     name: str  # Empty for a result that is not in place.
     element: DType | Element
     sizes: tuple[Size, ...]  # The core axes.
-    whole: bool  # Declared with `...`.
+    takes_batch: bool  # Declared with `...`.
     fortran: bool
     text: str  # The annotation, such as "f32[m, n]".
     in_place: int | None = None  # For a result, the index of the argument that it updates.
@@ -58,14 +58,14 @@ class Array:
         return f"{self.name}: {self.text}" if self.name else self.text
 
 
-@frozen
+@dataclass(frozen=True)
 class Static:
     name: str
     type: type  # int, float, bool or str.
     default: StaticValue | None = None
 
 
-@frozen
+@dataclass(frozen=True)
 class ClassSignature:
     """`class Table(dim: int)`: a resource's name, and what its constructor takes."""
 
@@ -74,13 +74,13 @@ class ClassSignature:
     text: str
 
 
-@frozen
+@dataclass(frozen=True)
 class Signature:
     name: str
     owner: str | None  # The class, for a method.
-    arguments: tuple[Array, ...]
+    arguments: tuple[ArraySpec, ...]
     statics: tuple[Static, ...]
-    results: tuple[Array, ...]
+    results: tuple[ArraySpec, ...]
     returns_tuple: bool
     variables: tuple[Variable, ...]
     text: str  # Normalised, with the name: equal for signatures that differ only in layout.
@@ -91,9 +91,9 @@ class Signature:
         return f"{self.owner}.{self.name}" if self.owner else self.name
 
     @cached_property
-    def whole(self) -> bool:
+    def takes_batch(self) -> bool:
         """Whether the function takes the whole batch in one call."""
-        return any(argument.whole for argument in self.arguments)
+        return any(argument.takes_batch for argument in self.arguments)
 
     @cached_property
     def size_names(self) -> tuple[str, ...]:
@@ -112,7 +112,7 @@ class Signature:
         """Every choice of types. Without type variables there is one, the empty tuple."""
         return list(itertools.product(*(variable.choices for variable in self.variables)))
 
-    def dtype(self, array: Array, variant: Variant) -> DType:
+    def dtype(self, array: ArraySpec, variant: Variant) -> DType:
         if isinstance(array.element, DType):
             return array.element
         names = [variable.name for variable in self.variables]

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxsplice._errors import SignatureError
 from jaxsplice._signature import limits
@@ -21,10 +22,11 @@ from jaxsplice._signature.annotations import (
     read_dtype,
     read_static,
 )
-from jaxsplice._signature.model import Array, ClassSignature, Element, Part, Signature, Variable
+from jaxsplice._signature.model import ArraySpec, ClassSignature, Element, Part, Signature, Variable
 from jaxsplice._signature.types import COMPLEX_OF, REAL_OF, DType, spell
 
-Types = Mapping[str, Sequence[Any]]
+TypeChoices = Mapping[str, Sequence[DTypeLike]]
+"""For each type variable, the types that it may be: `{"T": ["f32", np.int32]}`."""
 
 _NAME = r"[^\W\d]\w*"
 _FUNCTION = re.compile(rf"(?:def\s+)?(?:(?:({_NAME})\.)?({_NAME})\s*)?(\(.*)", re.DOTALL)
@@ -36,7 +38,11 @@ def is_class(text: str) -> bool:
 
 
 def parse(
-    text: str, types: Types | None = None, *, name: str | None = None, owner: str | None = None
+    text: str,
+    types: TypeChoices | None = None,
+    *,
+    name: str | None = None,
+    owner: str | None = None,
 ) -> Signature:
     """Reads a function or method. `name` and `owner` stand in where the text has none.
 
@@ -141,13 +147,13 @@ def _is_huge(value: object) -> bool:
     return isinstance(value, int) and value.bit_length() > 64
 
 
-def _read_argument(argument: ast.arg) -> Array:
+def _read_argument(argument: ast.arg) -> ArraySpec:
     if argument.annotation is None:
         raise Malformed(f"'{argument.arg}' needs a type, as in '{argument.arg}: f32[n]'")
     return read_array(argument.arg, argument.annotation)
 
 
-def _read_results(node: ast.expr | None, arguments: tuple[Array, ...]) -> tuple[Array, ...]:
+def _read_results(node: ast.expr | None, arguments: tuple[ArraySpec, ...]) -> tuple[ArraySpec, ...]:
     if node is None or (isinstance(node, ast.Constant) and node.value is None):
         nodes = []
     else:
@@ -157,7 +163,7 @@ def _read_results(node: ast.expr | None, arguments: tuple[Array, ...]) -> tuple[
     types = {a.element.variable for a in arguments if isinstance(a.element, Element)}
     types |= set(DType.__members__)
     updatable = {a.name: index for index, a in enumerate(arguments) if a.name not in types}
-    results: list[Array] = []
+    results: list[ArraySpec] = []
     for result in nodes:
         if isinstance(result, ast.Name) and result.id in updatable:
             index = updatable[result.id]
@@ -170,7 +176,7 @@ def _read_results(node: ast.expr | None, arguments: tuple[Array, ...]) -> tuple[
 
 
 def _read_variables(
-    arguments: tuple[Array, ...], results: tuple[Array, ...], types: Types | None
+    arguments: tuple[ArraySpec, ...], results: tuple[ArraySpec, ...], types: TypeChoices | None
 ) -> tuple[Variable, ...]:
     if not isinstance(types, Mapping | None) or not all(
         isinstance(name, str) and is_variable(name) for name in types or ()
@@ -206,9 +212,9 @@ def _read_choices(name: str, choices: Any) -> tuple[DType, ...]:
 
 def _check_batching(signature: Signature) -> None:
     for result in signature.results:
-        if result.whole and not signature.whole:
+        if result.takes_batch and not signature.takes_batch:
             raise Malformed(f"the result '{result}' has '...', so an argument needs it too")
-        if signature.whole and not result.whole:
+        if signature.takes_batch and not result.takes_batch:
             raise Malformed(
                 f"an argument has '...', so the result '{result}' needs it too: each item has its"
                 " own result. To reduce over an axis, name it, as in x: f32[b, n]"

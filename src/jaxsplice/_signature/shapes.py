@@ -2,18 +2,18 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
 from jaxsplice._signature import limits
-from jaxsplice._signature.model import Array, Signature, Variant
+from jaxsplice._signature.model import ArraySpec, Signature, Variant
 from jaxsplice._signature.sizes import OPERATIONS, Formula, Operations, evaluate
 
 Shape = tuple[Any, ...]  # Sizes are ints, or symbolic under jax.export.
 
 
-@frozen
+@dataclass(frozen=True)
 class Shapes:
     batch: Shape  # The broadcast of the arguments' leading axes.
     arguments: tuple[Shape, ...]  # Core axes only.
@@ -40,7 +40,7 @@ def bind_shapes(
         cores.append(shape[len(shape) - argument.rank :])
     sizes = _bind_names(signature, cores, known)
 
-    def shape_of(array: Array) -> Shape:
+    def shape_of(array: ArraySpec) -> Shape:
         try:
             return tuple(evaluate(size, sizes, operations) for size in array.sizes)
         except ZeroDivisionError:
@@ -65,7 +65,7 @@ def _bind_names(
     signature: Signature, cores: list[Shape], known: Mapping[str, Any]
 ) -> dict[str, Any]:
     sizes = {name: known[name] for name in signature.size_names if name in known}
-    sources: dict[str, Array] = {}
+    sources: dict[str, ArraySpec] = {}
     for argument, core in zip(signature.arguments, cores, strict=True):
         for name, actual in zip(argument.sizes, core, strict=True):
             if not isinstance(name, str):

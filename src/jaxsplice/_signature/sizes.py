@@ -2,9 +2,8 @@
 
 import operator
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
-
-from jaxsplice._frozen import frozen
 
 Operations = Mapping[str, Callable[[Any, Any], Any]]
 
@@ -18,7 +17,7 @@ OPERATIONS: Operations = {
 }
 
 
-@frozen
+@dataclass(frozen=True)
 class Formula:
     operation: str  # A key of OPERATIONS.
     left: "Size"

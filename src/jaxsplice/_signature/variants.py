@@ -1,17 +1,17 @@
 """Chooses the types of a call."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._signature.model import Array, Element, Signature, Variable, Variant
+from jaxsplice._signature.model import ArraySpec, Element, Signature, Variable, Variant
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64, DType, spell
 
 _X64 = "jax.config.update('jax_enable_x64', True)"
 
 
-@frozen
+@dataclass(frozen=True)
 class Given:
     """The type of an argument as it was passed. A Python number is weak."""
 
@@ -46,7 +46,7 @@ def choose_variant(signature: Signature, given: Sequence[Given], x64: bool) -> V
 
 
 def _choose(
-    signature: Signature, variable: Variable, passed: list[tuple[Array, Given]], x64: bool
+    signature: Signature, variable: Variable, passed: list[tuple[ArraySpec, Given]], x64: bool
 ) -> DType:
     uses = [
         (argument, argument.element.part, actual)
@@ -76,7 +76,7 @@ _USUAL = {
 
 
 def _mismatch(
-    signature: Signature, argument: Array, actual: Given, wanted: list[DType], reason: str
+    signature: Signature, argument: ArraySpec, actual: Given, wanted: list[DType], reason: str
 ) -> SignatureError:
     names = " or ".join(dict.fromkeys(dtype.name for dtype in wanted))
     return SignatureError(

@@ -2,6 +2,7 @@
 
 import types
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import jax
@@ -9,8 +10,8 @@ import numpy as np
 
 from jaxsplice import _jax, _runtime
 from jaxsplice._errors import Error, SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import Kernel, Op, placement
+from jaxsplice._kernels.kernel import Kernel
+from jaxsplice._ops import Op, placement
 from jaxsplice._state import lifetime, per_device, queue
 from jaxsplice._state.jit import jit
 from jaxsplice._state.lifetime import ID_DTYPE, ID_SHAPE, Instance, Record
@@ -18,7 +19,7 @@ from jaxsplice._state.lifetime import ID_DTYPE, ID_SHAPE, Instance, Record
 _BUILT_IN = ("adopt", "close", "per_device", "unwrap")
 
 
-@frozen(eq=False)
+@dataclass(frozen=True, eq=False)
 class Receiver:
     """A handle's static part. There is one for each class and choice of sizes."""
 

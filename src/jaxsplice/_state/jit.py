@@ -20,9 +20,9 @@ from jax.interpreters import partial_eval as pe
 
 from jaxsplice import _jax, _runtime
 from jaxsplice._jax import stablehlo
-from jaxsplice._ops import targets
+from jaxsplice._kernels import handlers
+from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops.custom_call import CustomCall
-from jaxsplice._ops.kernel import Access
 from jaxsplice._state import queue
 
 _OURS = _jax.TOKENS | {_jax.WRITE}
@@ -48,7 +48,7 @@ def _lower(ctx: Any, *values: Any, jaxpr: Any, counted: bool) -> Any:
 mlir.register_lowering(_sealed_p, _lower, cacheable=False)
 
 
-_FINISHED = CustomCall("js.jit", targets.CPU, (("key", "finished"),), ordered=True)
+_FINISHED = CustomCall("js.jit", handlers.CPU, (("key", "finished"),), ordered=True)
 _registration = _runtime.add_native(
     "finished", _runtime.Layout([], [], Access.NONE), _runtime.count_finished, 0, ""
 )

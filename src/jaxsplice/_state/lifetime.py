@@ -22,7 +22,6 @@ from jax.interpreters.mlir import ir
 
 from jaxsplice import _jax, _runtime
 from jaxsplice._errors import Error
-from jaxsplice._frozen import frozen
 from jaxsplice._state import queue
 
 Id = tuple[int, ...]
@@ -32,7 +31,7 @@ _MOST_ORPHANS = 64  # Sweep after this many, however long a sweep takes.
 _LARGEST_STACK = 1 << 16  # A scan stacks handles. Larger arrays of their type are just data.
 
 
-@frozen
+@dataclass(frozen=True)
 class Instance:
     """An object outside JAX, as the runtime calls it."""
 

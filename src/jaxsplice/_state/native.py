@@ -2,13 +2,12 @@
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jaxsplice import _runtime
 from jaxsplice._errors import Error, SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import Kernel
-from jaxsplice._ops.kernel import encode_statics
+from jaxsplice._kernels.kernel import Kernel, encode_statics
 from jaxsplice._signature import ClassSignature, Static, Statics, bind_statics
 from jaxsplice._state import cuda
 from jaxsplice._state.handle import Handle, handle_class
@@ -16,7 +15,7 @@ from jaxsplice._state.lifetime import Instance
 from jaxsplice._state.pointers import address_of
 
 
-@frozen
+@dataclass(frozen=True)
 class NativeClass:
     """A compiled class. The addresses are those of kernels, or None if C++ has no such function."""
 

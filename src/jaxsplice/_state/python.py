@@ -3,24 +3,24 @@
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import HostKernel
-from jaxsplice._ops.kernel import Access, unique_key
+from jaxsplice._kernels.kernel import Access, unique_key
+from jaxsplice._kernels.python import HostKernel
 from jaxsplice._signature import parse
-from jaxsplice._signature.parse import Types
+from jaxsplice._signature.parse import TypeChoices
 from jaxsplice._state.handle import Handle, handle_class
 from jaxsplice._state.lifetime import Instance
 
 _MARK = "_jaxsplice_method"
 
 
-@frozen
+@dataclass(frozen=True)
 class _Declared:
     signature: str
-    types: Types | None
+    types: TypeChoices | None
     out: bool
     copy: bool
     const: bool
@@ -28,7 +28,7 @@ class _Declared:
 
 def method(
     signature: str,
-    types: Types | None = None,
+    types: TypeChoices | None = None,
     out: bool = False,
     copy: bool = False,
     *,

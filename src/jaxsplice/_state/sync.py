@@ -5,7 +5,7 @@ import ctypes
 import os
 
 from jaxsplice import _jax
-from jaxsplice._ops import cuda
+from jaxsplice._kernels import cuda
 from jaxsplice._state import lifetime, queue
 
 

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import types
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -13,19 +14,19 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxsplice import _jax, _runtime
 from jaxsplice._errors import Error, SignatureError
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import cuda, lowering, partition, targets, views
+from jaxsplice._kernels import cuda, handlers, views
+from jaxsplice._kernels.kernel import Access, Target, unique_key
+from jaxsplice._kernels.python import name_of
+from jaxsplice._ops import lowering, partition
 from jaxsplice._ops.function import Mask, replaced
-from jaxsplice._ops.host import name_of
 from jaxsplice._ops.items import only
-from jaxsplice._ops.kernel import Access, Target, unique_key
 from jaxsplice._state import queue, tap_shards
 
 _tap_p = _jax.Primitive("jaxsplice_tap")
 _tap_p.multiple_results = True
 
 
-@frozen(eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class _Tap:
     """Its operands are the values, then those of `after`, then those of `through`."""
 
@@ -172,7 +173,7 @@ def _target(tap: _Tap, avals: Sequence[Any]) -> Target:
         [False] * len(avals),
         (tap.function, tuple(aval.dtype for aval in avals), (), (), checker),
     )
-    return Target(targets.CPU, key, registration=registration)
+    return Target(handlers.CPU, key, registration=registration)
 
 
 def _lower(platform: str | None, ctx: Any, *values: Any, tap: _Tap) -> Any:

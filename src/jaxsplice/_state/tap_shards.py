@@ -12,7 +12,8 @@ import numpy as np
 from jax.interpreters import mlir
 
 from jaxsplice._jax import lower_with_sharding_in_types, stablehlo
-from jaxsplice._ops import partition, targets
+from jaxsplice._kernels import handlers
+from jaxsplice._ops import partition
 from jaxsplice._ops.custom_call import CustomCall
 
 Emit = Callable[[Any, Sequence[Any], Mapping[int, int]], list[Any]]  # (ctx, values, aliases)
@@ -26,7 +27,7 @@ def lower(ctx: Any, values: Sequence[Any], title: str, sent: int, emit: Emit) ->
         small = _mark_type(aval.ndim)
         result = aval if gives_value else small
         inner = ctx.replace(avals_in=[small, aval], avals_out=[result])
-        call = CustomCall(f"wait({title})", targets.FENCE, aliases=((int(gives_value), 0),))
+        call = CustomCall(f"wait({title})", handlers.FENCE, aliases=((int(gives_value), 0),))
         operands = [_reshaped(mark, aval.ndim), value]
         (found,) = partition.lower(inner, operands, call, aval.shape)
         return lower_with_sharding_in_types(ctx, found, aval) if gives_value else found

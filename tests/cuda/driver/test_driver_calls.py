@@ -161,7 +161,7 @@ def test_an_exported_program_loads_its_device_code_when_it_runs(monkeypatch):
     lib = library()
     with monkeypatch.context() as patch:  # As if another process had done the lowering.
         patch.setattr(js._runtime, "add_cuda", lambda *arguments: None)
-        patch.setattr("jaxsplice._ops.cuda._registrations", {})
+        patch.setattr("jaxsplice._kernels.cuda._registrations", {})
         exported = jax.export.export(jax.jit(lib.triple), disabled_checks=js.export_checks())(X)
     library()
     np.testing.assert_array_equal(exported.call(X), 3 * X)

@@ -22,7 +22,7 @@ from jax.interpreters import mlir
 
 from jaxsplice import _runtime
 from jaxsplice._build import cuda_toolchain
-from jaxsplice._ops import targets
+from jaxsplice._kernels import handlers
 from jaxsplice._ops.call import Call
 from jaxsplice._state import cuda
 
@@ -82,10 +82,10 @@ def pytest_sessionstart():
     driver.emulator_take_log.restype = ctypes.c_char_p
     driver.emulator_wrap.restype = ctypes.c_void_p
 
-    targets.FENCE += "_emulated"
-    register(0, targets.CUDA, _runtime.execute_cuda)
-    register(1, targets.CUDA_CAPTURABLE, _runtime.execute_cuda_capturable)
-    register(2, targets.FENCE, _runtime.fence_cuda)
+    handlers.FENCE += "_emulated"
+    register(0, handlers.CUDA, _runtime.execute_cuda)
+    register(1, handlers.CUDA_CAPTURABLE, _runtime.execute_cuda_capturable)
+    register(2, handlers.FENCE, _runtime.fence_cuda)
     run_on = Call._run_on
     Call._run_on = lambda call, _, *rest: run_on(call, "cuda", *rest)
     tap = sys.modules["jaxsplice._state.tap"]

@@ -8,8 +8,9 @@ from typing import Any
 
 from jaxsplice import _runtime
 from jaxsplice._build.cuda_code import DeviceCode
-from jaxsplice._ops import targets
-from jaxsplice._ops.kernel import Access, NativeKernel, Target, encode_statics
+from jaxsplice._kernels import handlers
+from jaxsplice._kernels.kernel import Access, Target, encode_statics
+from jaxsplice._kernels.native import NativeKernel
 from jaxsplice._signature import Signature, Statics, Variant
 
 # Device code is never unloaded, and an exported program may call it after its ops are dropped.
@@ -47,7 +48,7 @@ def release_retired(wait_for_all_threads: Callable[[], None]) -> None:
 def staged(on_cpu: Target) -> Target:
     """The same kernel in a GPU program. The handler copies through pinned memory."""
     lease = None if on_cpu.registration is None else _Lease(on_cpu.registration)
-    return dataclasses.replace(on_cpu, handler=targets.CUDA, registration=lease)
+    return dataclasses.replace(on_cpu, handler=handlers.CUDA, registration=lease)
 
 
 class LibraryKernel(NativeKernel):
@@ -77,7 +78,7 @@ class LibraryKernel(NativeKernel):
             return None
         key = self._register(code, code.load().key, variant)
         capturable = self.signature.title in code.contents.capturable
-        handler = targets.CUDA_CAPTURABLE if capturable else targets.CUDA
+        handler = handlers.CUDA_CAPTURABLE if capturable else handlers.CUDA
         return Target(handler, key, encode_statics(statics))
 
     def _index_in(self, code: DeviceCode) -> int | None:

@@ -5,14 +5,12 @@ import hashlib
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxsplice import _jax, _runtime
-from jaxsplice._frozen import frozen
-from jaxsplice._ops import targets
-from jaxsplice._signature import Array, Signature, Statics, Variant
+from jaxsplice._signature import ArraySpec, Signature, Statics, Variant
 
 Access = _runtime.Access
 
@@ -43,7 +41,7 @@ def encode_statics(statics: Statics) -> str:
     return "".join(parts)
 
 
-@frozen
+@dataclass(frozen=True)
 class Target:
     """What a custom call names, so that the runtime finds one kernel."""
 
@@ -80,56 +78,10 @@ class Kernel(abc.ABC):
         return _jax.TOKENS if self.access is Access.READ else _jax.TOKENS | {_jax.WRITE}
 
     def layout(self, variant: Variant) -> Any:
-        def operand(array: Array) -> Any:
+        def operand(array: ArraySpec) -> Any:
             itemsize = self.signature.dtype(array, variant).value.itemsize
             in_place = -1 if array.in_place is None else array.in_place
-            return _runtime.Operand(array.rank, itemsize, array.whole, in_place)
+            return _runtime.Operand(array.rank, itemsize, array.takes_batch, in_place)
 
         arguments = [operand(array) for array in self.signature.arguments]
         return _runtime.Layout(arguments, list(map(operand, self.signature.results)), self.access)
-
-
-class NativeKernel(Kernel):
-    """Compiled functions that follow the kernel ABI, one for each variant.
-
-    `key` identifies the code. Kernels with the same `serial` name run one at a time. `data` reaches
-    the function as `JsCall.data`.
-    """
-
-    contiguous = True
-
-    # A library is never unloaded, and an exported program may call it after its ops are dropped.
-    _loaded: dict[str, Target] = {}  # noqa: RUF012
-
-    def __init__(
-        self,
-        signature: Signature,
-        key: str,
-        addresses: Mapping[Variant, int],
-        serial: str | None = None,
-        data: int = 0,
-        exportable: bool = True,
-        access: Any = Access.NONE,
-    ) -> None:
-        super().__init__(signature, access)
-        self.exportable = exportable and access is Access.NONE
-        self.serial = serial
-        self.key = f"{key}/{signature.title}/{'serial' if serial else 'parallel'}"
-        if not exportable:
-            self.key = unique_key(self.key)
-        self._targets = {}
-        for variant, address in addresses.items():
-            name = "/".join([self.key, *(dtype.name for dtype in variant)])
-            target = self._loaded.get(name)
-            if target is None:
-                found = _runtime.add_native(name, self.layout(variant), address, data, serial or "")
-                target = Target(targets.CPU, name, registration=found)
-            self._targets[variant] = self._loaded.setdefault(name, target) if exportable else target
-
-    def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
-        found = self._targets.get(variant) if platform == "cpu" else None
-        if found is None:
-            return None
-        # jax.export refuses a program that keeps anything alive, and `_loaded` keeps these.
-        kept = None if self.exportable else found.registration
-        return Target(found.handler, found.key, encode_statics(statics), kept)

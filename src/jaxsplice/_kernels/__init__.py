@@ -1,0 +1,1 @@
+"""What the runtime can run: compiled functions and Python ones, each found by a key."""
