@@ -20,7 +20,7 @@ if(SANITIZER)
   add_link_options(${checks})
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS runtime/*.cc)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS runtime/*.cc)
 nanobind_add_module(_runtime NOMINSIZE LTO ${sources})
 target_include_directories(_runtime PRIVATE runtime src/jaxsplice/include)
 target_include_directories(_runtime SYSTEM PRIVATE "${XLA_INCLUDE_DIR}" ${Python_NumPy_INCLUDE_DIRS})

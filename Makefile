@@ -8,9 +8,12 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
-RUNTIME := CMakeLists.txt pyproject.toml runtime $(wildcard runtime/*) src/jaxsplice/include/jaxsplice/abi.h
+RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) src/jaxsplice/include/jaxsplice/abi.h
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
+STATEFUL := tests/state tests/embedding
+STUB := src/jaxsplice/_runtime.pyi
+STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet -m jaxsplice._runtime -p runtime/stub.patterns
 BENCHMARKS ?= $(filter-out %/harness.py,$(wildcard benchmarks/*.py))
 
 export PATH := $(abspath $(BIN)):$(PATH)
@@ -18,7 +21,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format bench run-lint run-format run-bench docs soak check-install clean
+.PHONY: demo test lint format stub bench run-lint run-format run-stub run-bench docs soak check-install clean
 .PHONY: sanitize sanitize-address sanitize-thread run-sanitize
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -26,11 +29,13 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/kepler/fit.py $(ARGS)
 
+# The tests have four devices, but most users have one. So those of state also run with one.
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(ARGS)
+	$(if $(ARGS),,JAX_NUM_CPU_DEVICES=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(STATEFUL))
 
 # The types are checked against the newest JAX, and the benchmarks' peers need the newest Python.
-lint format bench: $(UV)
+lint format stub bench: $(UV)
 	@python=$$(scripts/find-python new) && \
 	  $(MAKE) --no-print-directory run-$@ PYTHON="$$python" VENV=.venv-new JAX=jax
 
@@ -39,7 +44,12 @@ run-lint: $(VENV)/has-lint
 	$(BIN)/ruff format --check $(SOURCES)
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	$(BIN)/lint-imports --no-cache
+	@mkdir -p build && $(STUBGEN) -o build/runtime.pyi
+	@diff $(STUB) build/runtime.pyi || { echo "$(STUB) is out of date: run make stub" >&2; exit 1; }
 	$(BIN)/mypy
+
+run-stub: $(VENV)/has-lint
+	$(STUBGEN) -o $(STUB)
 
 run-format: $(VENV)/has-lint
 	$(BIN)/ruff check --fix-only $(SOURCES)

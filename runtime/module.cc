@@ -1,28 +1,26 @@
-// The Python module `jaxsplice._runtime`.
+// The Python module `jaxsplice._runtime`. `make stub` writes its types from these definitions.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "cuda_module.h"
-#include "dispatch.h"
-#include "failure.h"
-#include "fence.h"
-#include "handlers.h"
-#include "host.h"
-#include "interpreter.h"
-#include "native.h"
-#include "objects.h"
+#include "core/failure.h"
+#include "core/objects.h"
+#include "cpu/fence.h"
+#include "cpu/handlers.h"
+#include "cpu/native.h"
+#include "cuda/module.h"
+#include "os/os.h"
+#include "python/host.h"
+#include "python/interpreter.h"
 
-namespace nb = nanobind;
 using namespace jaxsplice;
+using namespace nb::literals;
 
 namespace {
 
-Registration registered(const std::string& key, std::shared_ptr<Kernel> kernel) {
-  register_kernel(key, kernel);
-  return {std::move(kernel)};
-}
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+using Objects = nb::typed<nb::tuple, nb::object, nb::ellipsis>;
 
 template <class T>
 T from_address(uintptr_t address) {
@@ -34,80 +32,107 @@ nb::capsule capsule(T* pointer) {
   return nb::capsule(reinterpret_cast<void*>(pointer));
 }
 
+void define_handlers(nb::module_& m) {
+  m.attr("site_type_id") = capsule(&site_type_id);
+  m.attr("site_type_info") = capsule(&site_type_info);
+  m.attr("instantiate_cpu") = capsule(instantiate_cpu);
+  m.attr("execute_cpu") = capsule(execute_cpu);
+  m.attr("fence_cpu") = capsule(fence_cpu);
+}
+
+void define_kernels(nb::module_& m) {
+  nb::enum_<Access>(m, "Access", "What a kernel does to the object that it is a method of.")
+      .value("NONE", Access::kNone)
+      .value("READ", Access::kRead)
+      .value("WRITE", Access::kWrite);
+  nb::class_<ArraySpec>(m, "ArraySpec",
+                        "An array argument or result, as its signature declares it.")
+      .def(nb::init<int32_t, int32_t, bool, int32_t>(), "core_rank"_a, "itemsize"_a,
+           "takes_batch"_a = false, "in_place"_a = -1);
+  nb::class_<Layout>(m, "Layout", "The buffers of a kernel's custom call.")
+      .def(nb::init<std::vector<ArraySpec>, std::vector<ArraySpec>, Access>(), "arguments"_a,
+           "results"_a, "access"_a);
+  nb::class_<Registration>(m, "Registration", "Keeps a kernel registered under its key.");
+
+  m.def(
+      "add_native",
+      [](const std::string& key, const Layout& layout, uintptr_t function, uintptr_t data,
+         const std::string& lock_name) {
+        return register_kernel(
+            key, std::make_shared<NativeKernel>(layout, from_address<JsKernel>(function),
+                                                from_address<void*>(data), lock_name));
+      },
+      "key"_a, "layout"_a, "function"_a, "data"_a, "lock_name"_a,
+      "Registers the compiled kernel at the address `function`.");
+
+  m.def(
+      "add_host",
+      [](const std::string& key, const Layout& layout, nb::object function, Objects dtypes,
+         std::vector<bool> fortran, Objects keyword_names, Objects keyword_values,
+         nb::object checker, bool out, bool copy, bool returns_tuple) {
+        release_pending();
+        // Another program may have the same key. Replacing its kernel would orphan the key if this
+        // one were dropped first.
+        if (auto kernel = find_kernel(key)) return Registration{std::move(kernel)};
+        return register_kernel(
+            key, make_host_kernel(layout, {function, dtypes, std::move(fortran), keyword_names,
+                                           keyword_values, checker, out, copy, returns_tuple}));
+      },
+      "key"_a, nb::kw_only(), "layout"_a, "function"_a, "dtypes"_a, "fortran"_a, "keyword_names"_a,
+      "keyword_values"_a, "checker"_a, "out"_a, "copy"_a, "returns_tuple"_a,
+      "Registers a Python function. HostFunction, in python/host.h, describes the options.");
+}
+
+void define_objects(nb::module_& m) {
+  m.def(
+      "invoke",
+      [](uintptr_t function, const std::string& statics, uintptr_t address,
+         const std::string& lock_name) {
+        try {
+          return reinterpret_cast<uintptr_t>(invoke(from_address<JsKernel>(function),
+                                                    Statics(statics), from_address<void*>(address),
+                                                    lock_name));
+        } catch (const Failure& failure) {
+          throw std::runtime_error(printable(failure.what()));
+        }
+      },
+      "function"_a, "statics"_a = "", "address"_a = 0, "lock_name"_a = "", WithoutGil(),
+      "Runs a constructor or a destructor, and gives the object's address.");
+  m.def(
+      "add_object",
+      [](const ObjectId& id, std::string type, uintptr_t address) {
+        add_object(id, std::move(type), from_address<void*>(address));
+      },
+      "id"_a, "type"_a, "address"_a, "Lets method calls find an object by its id.");
+  m.def("remove_object", remove_object, "id"_a, WithoutGil(),
+        "Waits for the calls that are using an object. Later ones fail.");
+}
+
+void define_interpreter(nb::module_& m) {
+  m.def(
+      "set_jax_guard", [](Objects swaps) { set_jax_guard(swaps.ptr()); }, "swaps"_a,
+      "Sets the two pairs (swap, value) that make JAX refuse work during a host call.");
+  m.def(
+      "repoint_array",
+      [](nb::handle array, uintptr_t data, nb::handle owner) {
+        repoint_array(array.ptr(), from_address<void*>(data), owner.ptr());
+      },
+      "array"_a, "data"_a, "owner"_a, "Points a NumPy view at other memory, which `owner` holds.");
+  m.def("release_pending", release_pending, "Lets go of the Python functions of dropped kernels.");
+  m.def("close_interpreter", close_interpreter, WithoutGil(),
+        "Waits for running host calls, and makes later ones fail.");
+  m.def("fail_at_exit", os::fail_at_exit, "Makes the exit status 1, if it would have been 0.");
+}
+
 }  // namespace
 
 NB_MODULE(_runtime, m) {
   if (!import_numpy()) throw nb::python_error();
   // JAX's caches hold compiled programs, and so their kernels, past the interpreter's exit.
   nb::set_leak_warnings(false);
-  const auto without_gil = nb::call_guard<nb::gil_scoped_release>();
-
-  m.attr("ABI_VERSION") = JS_ABI_VERSION;
-  m.attr("site_type_id") = capsule(&site_type_id);
-  m.attr("site_type_info") = capsule(&site_type_info);
-  m.attr("instantiate_cpu") = capsule(instantiate_cpu);
-  m.attr("execute_cpu") = capsule(execute_cpu);
-  m.attr("fence_cpu") = capsule(fence_cpu);
-
-  nb::enum_<Access>(m, "Access")
-      .value("NONE", Access::kNone)
-      .value("READ", Access::kRead)
-      .value("WRITE", Access::kWrite);
-  nb::class_<Operand>(m, "Operand").def(nb::init<int32_t, int32_t, bool, int32_t>());
-  nb::class_<Layout>(m, "Layout")
-      .def(nb::init<std::vector<Operand>, std::vector<Operand>, Access>());
-  nb::class_<Registration>(m, "Registration");
-
-  m.def("add_native", [](const std::string& key, const Layout& layout, uintptr_t function,
-                         uintptr_t data, const std::string& serial) {
-    return registered(key, std::make_shared<NativeKernel>(layout, from_address<JsKernel>(function),
-                                                          from_address<void*>(data), serial));
-  });
-  m.def("add_host", [](const std::string& key, const Layout& layout, bool out, bool copy,
-                       bool returns_tuple, std::vector<bool> fortran, nb::tuple parts) {
-    release_pending();
-    // Another program may have the same key. Replacing its kernel would orphan the key if this one
-    // were dropped first.
-    if (auto kernel = find_kernel(key)) return Registration{std::move(kernel)};
-    HostOptions options{out, copy, returns_tuple, std::move(fortran)};
-    return registered(key, make_host_kernel(layout, std::move(options), parts.ptr()));
-  });
-  m.def(
-      "invoke",
-      [](uintptr_t function, const std::string& statics, uintptr_t self,
-         const std::string& serial) {
-        try {
-          return reinterpret_cast<uintptr_t>(invoke(from_address<JsKernel>(function),
-                                                    Statics(statics), from_address<void*>(self),
-                                                    serial));
-        } catch (const Failure& failure) {
-          throw std::runtime_error(printable(failure.what()));
-        }
-      },
-      without_gil);
-
-  m.def("add_object", [](const ObjectId& id, std::string type, uintptr_t self) {
-    add_object(id, std::move(type), from_address<void*>(self));
-  });
-  m.def("remove_object", remove_object, without_gil);
-
+  define_handlers(m);
+  define_kernels(m);
+  define_objects(m);
+  define_interpreter(m);
   cuda::define(m);
-
-  m.def("set_jax_guard", [](nb::tuple swaps) { set_jax_guard(swaps.ptr()); });
-  m.def("repoint_array", [](nb::handle array, uintptr_t data, nb::handle owner) {
-    repoint_array(array.ptr(), from_address<void*>(data), owner.ptr());
-  });
-  m.attr("count_finished") = reinterpret_cast<uintptr_t>(count_finished);
-  m.def("is_borrowing", is_borrowing);
-  m.def("count_started", count_started);
-  m.def("has_unfinished", has_unfinished);
-  m.def("has_failures", has_failures);
-  m.def("take_failures", take_failures);
-  m.def("dispatcher_type", [](nb::tuple settings) {
-    PyObject* type = make_dispatcher_type(settings.ptr());
-    if (type == nullptr) throw nb::python_error();
-    return nb::steal(type);
-  });
-  m.def("release_pending", release_pending);
-  m.def("close_interpreter", close_interpreter, without_gil);
 }

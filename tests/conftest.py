@@ -28,3 +28,8 @@ def pytest_configure(config):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("several_devices") and jax.device_count() == 1:
+        pytest.skip("it needs several devices")

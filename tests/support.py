@@ -6,9 +6,14 @@ import sys
 import textwrap
 from pathlib import Path
 
+import jax
 import pytest
 
+from jaxsplice._jax import mlir
+
 ROOT = Path(__file__).parents[1]
+# A failure inside a program is the first on its first run, and may be the second on later ones.
+FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np\nimport jaxsplice as js\n"
 
 
@@ -38,3 +43,9 @@ def require(present, what):
     """Skips the test for want of an optional tool, except in CI, which must have them all."""
     if not present:
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
+
+
+def lower_for(monkeypatch, platform):
+    """Has jaxsplice lower every program as if it were for `platform`."""
+    start = mlir.Context.__init__
+    monkeypatch.setattr(mlir.Context, "__init__", lambda self, own, _: start(self, own, platform))

@@ -3,15 +3,25 @@
 import importlib as _importlib
 import typing as _typing
 
-from jaxsplice import _compat  # noqa: F401  (it refuses a JAX that is too old)
+# The first refuses a JAX that is too old. The other two give the primitives their rules.
+from jaxsplice import _jax  # noqa: F401
+from jaxsplice._autodiff import register as _register  # noqa: F401
+from jaxsplice._core import primitive as _primitive  # noqa: F401
+
+# isort: split
 from jaxsplice._callback import pure_callback
+from jaxsplice._check import check
 from jaxsplice._errors import BuildError, Error, SignatureError
+from jaxsplice._extern import extern
 from jaxsplice._host import host
 from jaxsplice._kernels.handlers import export_checks
 from jaxsplice._native import native
-from jaxsplice._ops import Op
+from jaxsplice._ops.op import Op
+from jaxsplice._order.jit import jit
+from jaxsplice._order.tap import tap
+from jaxsplice._resources.python import method, resource
+from jaxsplice._resources.sync import sync
 from jaxsplice._shipping import load, save
-from jaxsplice._state import jit, method, resource, sync, tap
 
 __all__ = [
     "BuildError",
@@ -33,19 +43,15 @@ __all__ = [
     "tap",
 ]
 
-# Most programs use none of these, and should not pay for importing them.
+# `js.embedding` is imported on first use, since it is built on the names above.
 if _typing.TYPE_CHECKING:
     from jaxsplice import embedding  # noqa: F401
-    from jaxsplice._check import check
-    from jaxsplice._extern import extern
 else:
 
     def __getattr__(name):
         if name == "embedding":
             return _importlib.import_module("jaxsplice.embedding")
-        if name in ("check", "extern"):
-            return getattr(_importlib.import_module(f"jaxsplice._{name}"), name)
         raise AttributeError(f"module 'jaxsplice' has no attribute {name!r}")
 
     def __dir__():
-        return sorted({*globals(), *__all__, "embedding"})
+        return sorted({*globals(), "embedding"})

@@ -3,18 +3,20 @@
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxsplice import _jax
+from jaxsplice._core.avals import gathered
+from jaxsplice._core.types import ArrayType, Shaped
 from jaxsplice._errors import Error, SignatureError
+from jaxsplice._jax import traces
 from jaxsplice._kernels.python import HostKernel, name_of
 from jaxsplice._kernels.views import convert
-from jaxsplice._ops import Op
-from jaxsplice._ops.sharding import gathered
+from jaxsplice._ops.op import Op
 from jaxsplice._signature import parse
 from jaxsplice._signature.types import BY_NUMPY, spell
 
@@ -32,12 +34,12 @@ class _NoVmapMethod(Error, NotImplementedError):
 
 
 def pure_callback(
-    callback: Callable[..., Any],
-    result_shape_dtypes: Any,
-    *args: Any,
-    sharding: Any = None,
+    callback: Callable[..., object],
+    result_shape_dtypes: object,
+    *args: object,
+    sharding: jax.sharding.Sharding | None = None,
     vmap_method: str | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> Any:
     """`jax.pure_callback`, many times quicker. `callback` gets NumPy arrays that it owns.
 
@@ -58,7 +60,7 @@ def pure_callback(
     shapes, wanted = jax.tree.flatten(result_shape_dtypes)
     results = [_result_type(name, shape) for shape in shapes]
 
-    def flat(*values: Any) -> tuple[Any, ...]:
+    def flat(*values: np.ndarray) -> tuple[object, ...]:
         args, kwargs = given.unflatten(values)
         returned = callback(*args, **kwargs)
         try:
@@ -72,15 +74,15 @@ def pure_callback(
         not kwargs and len(leaves) == len(args) and all(map(hasattr, args, ["dtype"] * len(args)))
     )
     direct = plain and jax.tree_util.treedef_is_leaf(wanted) and len(results) == 1
-    arrays = [leaf if isinstance(leaf, jax.Array) else jnp.asarray(leaf) for leaf in leaves]
+    arrays = [leaf if isinstance(leaf, Array) else jnp.asarray(leaf) for leaf in leaves]
     if any(each.dtype not in BY_NUMPY for each in arrays + results):
         # A type that signatures lack, such as float8.
-        def owned(*values: Any) -> Any:
+        def owned(*values: Array) -> tuple[object, ...]:
             return flat(*map(np.array, values))
 
         found = jax.pure_callback(owned, tuple(results), *arrays, vmap_method=vmap_method)
         return wanted.unflatten(found)
-    if _jax.at_top_level():
+    if traces.at_top_level():
         return wanted.unflatten(_call_now(name, flat, results, arrays))
     if not results:
         return wanted.unflatten([])
@@ -88,7 +90,7 @@ def pure_callback(
     return wanted.unflatten(_call(name, function, not direct, vmap_method, results, arrays))
 
 
-def _result_type(name: str, like: Any) -> jax.ShapeDtypeStruct:
+def _result_type(name: str, like: object) -> jax.ShapeDtypeStruct:
     if not hasattr(like, "shape") or not hasattr(like, "dtype"):
         raise SignatureError(
             f"{name}: result_shape_dtypes must hold arrays or jax.ShapeDtypeStruct, not"
@@ -100,8 +102,11 @@ def _result_type(name: str, like: Any) -> jax.ShapeDtypeStruct:
 
 
 def _call_now(
-    name: str, flat: Callable[..., Any], results: Sequence[Any], arrays: Sequence[Any]
-) -> list[Any]:
+    name: str,
+    flat: Callable[..., Sequence[object]],
+    results: Sequence[ArrayType],
+    arrays: Sequence[Array],
+) -> list[Array]:
     returned = flat(*map(np.array, arrays))
     if len(returned) != len(results):
         raise Error(f"{name}: the function returned {len(returned)} arrays, not {len(results)}")
@@ -114,26 +119,26 @@ def _call_now(
 
 def _call(
     name: str,
-    function: Callable[..., Any],
+    function: Callable[..., object],
     returns_tuple: bool,
     vmap_method: str | None,
-    results: Sequence[Any],
-    arrays: Sequence[Any],
-) -> Sequence[Any]:
+    results: Sequence[ArrayType],
+    arrays: Sequence[Array],
+) -> Sequence[Array]:
     """Calls a host op whose one item is the whole of each array."""
 
-    def annotation(like: Any) -> str:
+    def annotation(like: Shaped) -> str:
         if not all(isinstance(size, int) for size in like.shape):
             raise Error(f"{name} cannot be exported, because it is a Python function")
         return spell(like.dtype) + (str(list(like.shape)) if like.shape else "")
 
     arguments = ", ".join(f"arg{i}: {annotation(array)}" for i, array in enumerate(arrays))
-    returned = "".join(f"{annotation(like)}{', ' * returns_tuple}" for like in results)
+    returned = ", ".join(map(annotation, results)) + ("," if returns_tuple else "")
     signature = parse(f"({arguments}) -> ({returned})", name=name)
     op = Op(HostKernel(signature, function, copy=True))
     op.defjvp(functools.partial(_refuse_derivative, name))
 
-    def batched(size: int, in_batched: Sequence[bool], *operands: Any) -> Any:
+    def batched(size: int, in_batched: Sequence[bool], *operands: Array) -> tuple[object, bool]:
         if vmap_method is None:
             raise _NoVmapMethod(
                 f"{name}: under vmap, js.pure_callback needs vmap_method=, one of"
@@ -152,7 +157,7 @@ def _call(
     return found if returns_tuple else [found]
 
 
-def _refuse_derivative(name: str, primals: Any, tangents: Any) -> Any:
+def _refuse_derivative(name: str, primals: object, tangents: object) -> NoReturn:
     raise _BadValue(
         f"{name}: js.pure_callback has no JVP. Call it inside jax.custom_jvp or jax.custom_vjp, or"
         " use js.host and attach a rule"

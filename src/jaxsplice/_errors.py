@@ -1,5 +1,11 @@
 """The exceptions that jaxsplice raises."""
 
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
 
 class Error(Exception):
     """The base of every error that jaxsplice raises itself.
@@ -42,3 +48,11 @@ class BuildError(Error):
     """
 
     __module__ = "jaxsplice"
+
+
+def reported(title: str, function: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+    """Calls into the runtime, and raises what C++ throws as an Error that starts with `title`."""
+    try:
+        return function(*args, **kwargs)
+    except RuntimeError as error:
+        raise Error(f"{title}: {error}") from None

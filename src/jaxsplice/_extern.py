@@ -4,7 +4,7 @@ from typing import Any
 
 from jaxsplice._build import foreign, prototype
 from jaxsplice._kernels.native import NativeKernel
-from jaxsplice._ops import Op
+from jaxsplice._ops.op import Op
 from jaxsplice._signature import parse
 
 # A compiled program may call a function at any later time, so its owner is never released.

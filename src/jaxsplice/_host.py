@@ -2,17 +2,15 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 from jaxsplice._errors import SignatureError
 from jaxsplice._kernels.python import HostKernel, name_of
 from jaxsplice._ops.op import Op
-from jaxsplice._signature import Signature, parse
-from jaxsplice._signature.parse import TypeChoices
+from jaxsplice._signature import Signature, TypeChoices, parse
 
 
-def _check_parameters(signature: Signature, function: Callable[..., Any], out: bool) -> None:
-    keywords = [static.name for static in signature.statics] + ["out"] * bool(out)
+def _check_parameters(signature: Signature, function: Callable[..., object], out: bool) -> None:
+    keywords = [static.name for static in signature.statics] + (["out"] if out else [])
     if inspect.isfunction(function):
         own = inspect.signature(function, follow_wrapped=False)
         try:
@@ -21,13 +19,13 @@ def _check_parameters(signature: Signature, function: Callable[..., Any], out: b
             advice = "; for a method, use @js.method" if "self" in own.parameters else ""
             raise SignatureError(
                 f"{signature.title}: the function {own} cannot be called as {signature}"
-                f"{' with out=' * bool(out)}: {error}{advice}"
+                f"{' with out=' if out else ''}: {error}{advice}"
             ) from None
 
 
 def host(
     signature: str, types: TypeChoices | None = None, out: bool = False, copy: bool = False
-) -> Callable[[Callable[..., Any]], Op]:
+) -> Callable[[Callable[..., object]], Op]:
     """Makes a Python function an op. It needs no compiler.
 
     The function gets read-only NumPy views of XLA's buffers, which last only for the call. With
@@ -52,7 +50,7 @@ def host(
         )
     parse(signature, types, name="host")  # A mistake is reported here, not when it is applied.
 
-    def wrap(function: Callable[..., Any]) -> Op:
+    def wrap(function: Callable[..., object]) -> Op:
         if not callable(function):
             raise SignatureError(f"js.host wraps a function, not {type(function).__name__}")
         parsed = parse(signature, types, name=name_of(function))

@@ -10,9 +10,9 @@ from jaxsplice._build.request import PathLike, Paths, Request
 from jaxsplice._build.source import read_source
 from jaxsplice._kernels.cuda import LibraryKernel
 from jaxsplice._kernels.kernel import Access
-from jaxsplice._ops import Op
+from jaxsplice._ops.op import Op
+from jaxsplice._resources.native import NativeClass, native_class
 from jaxsplice._signature import Signature
-from jaxsplice._state import NativeClass, native_class
 
 
 class Library:

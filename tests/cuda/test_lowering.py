@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cuda_support import calls, kernels, launchers, lowered
+from support import lower_for
 
 import jaxsplice as js
-from jaxsplice._ops.call import Call
 
 X = jnp.ones((8, 3))
 BLEND = "jaxsplice_cuda_capturable:blend"
@@ -128,7 +128,7 @@ def test_the_callback_agrees_with_the_runtime(signature, function, monkeypatch):
         return jax.jit(jax.vmap(lambda by: op(m, by, k=2)))
 
     # JAX lowers a callback only for a platform that is present, so the CPU stands in.
-    expected, run_on = batched()(by), Call._run_on
-    monkeypatch.setattr(Call, "_run_on", lambda call, _, *rest: run_on(call, "tpu", *rest))
+    expected = batched()(by)
+    lower_for(monkeypatch, "tpu")
     assert "callback" in batched().lower(by).as_text()
     jax.tree.map(np.testing.assert_array_equal, batched()(by), expected)

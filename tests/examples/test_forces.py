@@ -5,7 +5,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import PRELUDE, ROOT, run_python
+from support import FAILURE, PRELUDE, ROOT, run_python
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -116,7 +116,7 @@ def test_nan_spreads(potential):
 def test_a_bond_to_no_atom_is_an_error(potential, atom):
     x, p, topology = system(potential, 9)
     topology.ends[3, 1] = atom
-    with pytest.raises(Exception, match=f"bond 3 names atom {atom}, but there are 9 atoms"):
+    with pytest.raises(FAILURE, match=f"bond 3 names atom {atom}, but there are 9 atoms"):
         potential.bond_energy(x, p.bonds, topology.ends).block_until_ready()
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from support import FAILURE
 
 import jaxsplice as js
 
@@ -134,7 +135,7 @@ def test_control_flow_and_transposed_inputs(lib):
 def test_a_throw_on_any_thread_names_the_op(lib, bad, message):
     items = jnp.arange(3000)
     for position in (0, 1500, 2999):
-        with pytest.raises(Exception, match=f"picky: {message}"):
+        with pytest.raises(FAILURE, match=f"picky: {message}"):
             lib.picky(items.at[position].set(bad)).block_until_ready()
         np.testing.assert_array_equal(lib.picky(items), items)
 

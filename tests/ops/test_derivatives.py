@@ -241,7 +241,7 @@ def test_only_the_linear_arguments_have_derivatives():
 
 
 def test_a_shared_operand_does_not_build_a_cotangent_for_every_item(monkeypatch):
-    monkeypatch.setattr("jaxsplice._ops.items._CHUNK_BYTES", 4 * 30 * 30 * 7)
+    monkeypatch.setattr("jaxsplice._core.sums._CHUNK_BYTES", 4 * 30 * 30 * 7)
     op = js.host("(a: T[m, n], x: T[..., n]) -> T[..., m]")(lambda a, x: x @ a.T)
     outer = js.host("(g: T[m], x: T[n]) -> T[m, n]")(np.outer)
     op.defvjp(lambda a, x: (op(a, x), (a, x)), lambda s, g: (outer(g, s[1]), g @ s[0]))

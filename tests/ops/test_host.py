@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import run_python
+from support import FAILURE, run_python
 
 import jaxsplice as js
 
@@ -15,7 +15,7 @@ X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
 def fails(op, *args, match):
-    with pytest.raises(Exception, match=match):
+    with pytest.raises(FAILURE, match=match):
         jax.block_until_ready(op(*args))
 
 

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from support import FAILURE
 
 import jaxsplice as js
 
@@ -106,5 +107,5 @@ def test_the_same_refusals(pure_callback):
         jax.jvp(f, (x,), (x,))
     with pytest.raises(ValueError, match="x64"):
         pure_callback(np.asarray, np.ones(3), x)
-    with pytest.raises(Exception, match="shape"):
+    with pytest.raises(FAILURE, match="shape"):
         jax.jit(lambda x: pure_callback(np.asarray, x[:2], x))(x).block_until_ready()

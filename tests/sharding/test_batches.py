@@ -13,7 +13,7 @@ from sharding.meshes import KINDS, assert_close, make_mesh, put, random, run, sh
 from sharding.subjects import NAMES, library, subject, twin
 
 import jaxsplice as js
-from jaxsplice._ops import items
+from jaxsplice._core import sums
 
 kinds = pytest.mark.parametrize("kind", KINDS)
 
@@ -199,7 +199,7 @@ def test_explicit_shardings_must_agree(spec, message):
 @kinds
 @pytest.mark.parametrize("in_context", [False, True])
 def test_cotangents_summed_in_chunks_stay_sharded(kind, in_context, monkeypatch):
-    monkeypatch.setattr(items, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(sums, "_CHUNK_BYTES", 200)
     mesh = make_mesh(kind, x=4)
     a, x = random(3, 2), random(28, 2)
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():

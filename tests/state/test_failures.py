@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from resources import library, pushed
+from support import FAILURE
 
 import jaxsplice as js
 
@@ -54,7 +55,7 @@ def test_a_failure_is_reported_and_sync_restores_order(Store, how, queued):
     push = how(lambda x: store.push(x))
     for fail in (how(lambda x: store.fail(x)), how(lambda x: js.tap(boom, x))):
         fail(jnp.int32(0))
-        with pytest.raises(Exception, match="asked to fail"):
+        with pytest.raises(FAILURE, match="asked to fail"):
             fail(late_one() if queued else jnp.int32(1))
             push(7)
             done.append(7)

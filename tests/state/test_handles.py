@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import lax
 from resources import PythonStore, library, pushed
-from support import run_python
+from support import FAILURE, run_python
 
 import jaxsplice as js
 
@@ -187,7 +187,7 @@ def test_close_is_in_order_once_and_final(alive):
     assert (result, alive()) == (pushed(1), 0)
     with pytest.raises(js.Error, match=r"Store\.peek: the object is closed"):
         store.peek()
-    with pytest.raises(Exception, match=r"Store\.push: .*closed"):
+    with pytest.raises(FAILURE, match=r"Store\.push: .*closed"):
         returned.push(1)
         js.sync()
 
@@ -222,7 +222,7 @@ def test_copies_are_refused_and_altered_handles_fail(Store):
         (jax.tree.map(lambda x: x + 1, store), "no live object"),
         (stranger, "other sizes"),
     ]:
-        with pytest.raises(Exception, match=message):
+        with pytest.raises(FAILURE, match=message):
             handle.push(1)
             js.sync()
     assert store.peek() == 0

@@ -272,7 +272,7 @@ def test_a_write_never_runs_for_lanes_that_are_off(Store):
         lambda i: lax.cond(i > 0, write, lambda i: i, i),
         lambda i: lax.while_loop(lambda i: i < 2, write, i),
     ):
-        with pytest.raises(Exception, match=r"IO effects? not supported"):
+        with pytest.raises((NotImplementedError, Exception), match=r"IO effects? not supported"):
             jax.vmap(f)(jnp.arange(3))
     assert not store.lookup(jnp.arange(8), 0.0).any()
 

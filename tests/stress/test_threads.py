@@ -4,15 +4,14 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import jax
 import numpy as np
 import pytest
 from resources import PythonStore, library
+from support import FAILURE
 
 import jaxsplice as js
 from jaxsplice import embedding
 
-FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 THREADS = 4
 SOURCE = """
 void roots(float x, float& y) {

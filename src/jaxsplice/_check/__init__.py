@@ -1,21 +1,22 @@
 """`js.check`: tests an op and its rules against each other."""
 
 import types
-from typing import Any
+from collections.abc import Callable
 
 import jax
 
-from jaxsplice import _jax
 from jaxsplice._check import derivatives, memory, values
 from jaxsplice._check.subject import Subject
 from jaxsplice._errors import Error, SignatureError
+from jaxsplice._jax import traces
+from jaxsplice._jax.features import TOP_LEVEL
 from jaxsplice._kernels.kernel import Access
-from jaxsplice._ops import Op
 from jaxsplice._ops.arguments import prepare
+from jaxsplice._ops.op import Op
 from jaxsplice._signature import bind_arguments
 
 
-def check(op: Op, /, *args: Any, **statics: Any) -> None:
+def check(op: Callable[..., object], /, *args: object, **statics: object) -> None:
     """Tests an op and its rules at these arguments, and raises AssertionError at what disagrees.
 
     It looks for results left unwritten and arguments modified. It compares eager with jitted calls,
@@ -31,19 +32,19 @@ def check(op: Op, /, *args: Any, **statics: Any) -> None:
         AssertionError: sin: the JVP rule (defjvp) disagrees with finite differences ...
     """
     if isinstance(op, types.MethodType):
-        op, args = op.__func__, (op.__self__, *args)
+        args, op = (op.__self__, *args), op.__func__
     if not isinstance(op, Op):
         raise SignatureError(f"js.check takes an op and its arguments, not {type(op).__name__}")
-    _jax.TOP_LEVEL.require()
-    if not _jax.at_top_level():
+    TOP_LEVEL.require()
+    if not traces.at_top_level():
         raise Error("js.check needs concrete arguments; call it outside jit, grad and vmap")
     kernel = op._definition.kernel
     if kernel.access is Access.WRITE or not kernel.signature.results:
         raise Error(f"{op.__qualname__} has side effects, which js.check would repeat many times")
     receiver, args, handle = op._split_instance(args)
     args, bound = bind_arguments(kernel.signature, args, statics)
-    call, axes, operands = prepare(op._definition, bound, receiver, args + handle)
-    subject = Subject(call, axes, jax.device_get(operands))
+    call, levels, operands = prepare(op._definition, bound, receiver, args + handle)
+    subject = Subject(call, levels, jax.device_get(operands))
     with jax.default_device(jax.local_devices(backend=subject.platform)[0]):
         # A kernel that misuses memory makes every other comparison meaningless.
         problems = list(memory.problems(subject))

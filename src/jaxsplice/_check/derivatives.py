@@ -1,15 +1,17 @@
 """Tests each derivative rule against finite differences, the other rules and the reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from jaxsplice._check import differences
 from jaxsplice._check.subject import Subject, difference, guarded, largest, wide
-from jaxsplice._ops.function import is_inexact, jvp_of, vjp_of
-from jaxsplice._ops.items import only
+from jaxsplice._core.function import jvp_of, vjp_of
+from jaxsplice._core.masks import only, parts
+from jaxsplice._core.types import is_inexact
 
 _TRIALS = 3  # A VJP is seen only through sums, where an error can cancel by chance.
 _JVP, _VJP, _TRANSPOSE = (
@@ -21,13 +23,13 @@ _REFERENCE = "the derivative of the reference (defreference)"
 
 
 def problems(subject: Subject) -> Iterator[str]:
-    call, rules = subject.call, subject.call.definition.rules
+    call, rules = subject.call, subject.call.definition
     if not any(call.differentiable):
         return
     for index, name in enumerate(subject.names):
-        linear = any(index in group for group in rules.transposes)
+        linear = any(index in group for group in rules.transposes.peek)
         if is_inexact(call.operands[index]) and (
-            rules.jvp or rules.vjp or rules.reference or linear
+            rules.jvp.peek or rules.vjp.peek or rules.reference.peek or linear
         ):
             trial = _Trial(subject, index)
             yield from (
@@ -59,32 +61,33 @@ class _Trial:
                 break
         self.tolerance = min(5 * subject.epsilon**0.5, 0.2)
         # What each rule gave, by its name: for each trial, tangents or a cotangent.
-        self.pushed: dict[str, list[Sequence[Any]]] = {}
-        self.pulled: dict[str, list[Any]] = {}
+        self.pushed: dict[str, list[Sequence[np.ndarray]]] = {}
+        self.pulled: dict[str, list[np.ndarray]] = {}
 
     def problems(self, linear: bool) -> Iterator[str]:
-        subject, rules = self.subject, self.subject.call.definition.rules
+        subject, rules = self.subject, self.subject.call.definition
         if not self.estimated:
             yield "finite differences are not finite; move the arguments inside the domain"
             return
-        if rules.jvp:
+        if rules.jvp.peek:
             yield from guarded(_JVP, self._forward(_JVP, subject))
-        if rules.vjp:
+        if rules.vjp.peek:
             yield from guarded(_VJP, self._reverse())
         if linear:
             yield from guarded(_TRANSPOSE, self._transpose())
-        if rules.reference:
+        if rules.reference.peek:
             yield from guarded(_REFERENCE, self._forward(_REFERENCE, subject.reference))
         yield from self._against_each_other()
 
-    def _forward(self, name: str, function: Callable[..., Any]) -> Iterator[str]:
-        subject, count = self.subject, len(self.subject.results)
-        jvp = jax.jit(jvp_of(function, self.mask))
-        runs = [subject.run(jvp, *subject.operands, along) for along in self.directions]
-        self.pushed[name] = [run[count:] for run in runs]
+    def _forward(self, name: str, function: Callable[..., Sequence[Array]]) -> Iterator[str]:
+        subject = self.subject
+        forward = jvp_of(function, self.mask)
+        jvp = jax.jit(lambda along, *primals: forward(primals, [along]))
+        runs = [subject.run(jvp, along, *subject.operands) for along in self.directions]
+        self.pushed[name] = [tangents for _, tangents in runs]
         if name == _JVP:
             what = f"the primal output of {name} disagrees with the op"
-            yield from subject.compare(what, runs[0][:count], subject.results)
+            yield from subject.compare(what, runs[0][0], subject.results)
         for tangents, estimates in zip(self.pushed[name], self.estimates, strict=True):
             for i, tangent, estimate in zip(self.floats, tangents, estimates, strict=True):
                 tolerance = 8 * estimate.error + self.tolerance * largest(estimate.value)
@@ -92,26 +95,27 @@ class _Trial:
                 if found := difference(actual, estimate.value, tolerance):
                     yield f"{name} disagrees with finite differences in {subject.label(i)}: {found}"
                     return
-        rule = subject.call.definition.rules.jvp
+        rule = subject.call.definition.jvp.peek
         if name == _JVP and rule and rule.batched:
-            in_axes = (*[None] * len(subject.operands), 0)
-            at_once = subject.run(
-                jax.vmap(jvp, in_axes), *subject.operands, np.stack(self.directions)
+            in_axes = (0, *[None] * len(subject.operands))
+            _, at_once = subject.run(
+                jax.vmap(jvp, in_axes), np.stack(self.directions), *subject.operands
             )
-            for tangents, *singly in zip(at_once[count:], *self.pushed[name], strict=True):
+            for tangents, *singly in zip(at_once, *self.pushed[name], strict=True):
                 if found := difference(
                     tangents, np.stack(singly), self.tolerance * largest(singly)
                 ):
                     yield f"{name} with several directions disagrees with one at a time: {found}"
 
     def _reverse(self) -> Iterator[str]:
-        subject, count = self.subject, len(self.subject.operands)
+        subject = self.subject
         reverse = vjp_of(subject, self.mask)
 
         @jax.jit
-        def both(*operands: Any) -> Any:
-            results, residuals = reverse.forward(*operands[:count])
-            return results, reverse.backward(residuals, operands[count:])[0]
+        def both(*arrays: Array) -> object:
+            primals, cotangents = parts(arrays, len(subject.operands))
+            results, residuals = reverse.forward(*primals)
+            return results, reverse.backward(residuals, cotangents)[0]
 
         runs = [subject.run(both, *subject.operands, *each) for each in self.cotangents]
         what = f"the primal output of fwd in {_VJP} disagrees with the op"
@@ -125,26 +129,24 @@ class _Trial:
         for name, other in (("double", lambda x: x), ("add", subject.like)):
             second = [other(x) if i in group else x for i, x in enumerate(subject.operands)]
             total = [x + second[i] if i in group else x for i, x in enumerate(subject.operands)]
-            parts = zip(
+            triples = zip(
                 subject.results,
                 subject.run(subject, *second),
                 subject.run(subject, *total),
                 strict=True,
             )
-            for a, b, both in only(call.differentiable, list(parts)):
+            for a, b, both in only(call.differentiable, list(triples)):
                 if found := difference(both, a + b, self.tolerance * (largest(a) + largest(b))):
                     yield f"{_TRANSPOSE} declares the op linear, but it does not {name}: {found}"
                     return
-        linear = tuple(i in group for i in range(len(subject.operands)))
+        known = [None if i in group else jnp.asarray(x) for i, x in enumerate(subject.operands)]
         place = sorted(group).index(self.index)
-        transposed = jax.jit(
-            lambda *cts: call.transpose(subject.axes, subject.operands, linear, cts)[place]
-        )
+        transposed = jax.jit(lambda *cts: call.transpose(subject.levels, known, cts)[place])
         yield from self._pulled_back(
             _TRANSPOSE, [subject.run(transposed, *each) for each in self.cotangents]
         )
 
-    def _pulled_back(self, name: str, gradients: list[Any]) -> Iterator[str]:
+    def _pulled_back(self, name: str, gradients: list[np.ndarray]) -> Iterator[str]:
         self.pulled[name] = gradients
         for gradient, cotangents in zip(gradients, self.cotangents, strict=True):
             for along, estimates in zip(self.directions, self.estimates, strict=True):
@@ -174,16 +176,18 @@ class _Trial:
             for forward, pushed in self.pushed.items():
                 trials = zip(gradients, self.directions, self.cotangents, pushed, strict=True)
                 for gradient, along, cotangents, tangents in trials:
-                    (a, a_scale), (b, b_scale) = (
+                    (left, a_scale), (right, b_scale) = (
                         _dot([gradient], [along]),
                         _dot(cotangents, tangents),
                     )
-                    if found := difference(a, b, tolerance * max(a_scale, b_scale) + 4 * rounding):
+                    if found := difference(
+                        left, right, tolerance * max(a_scale, b_scale) + 4 * rounding
+                    ):
                         yield f"{reverse} is not the transpose of {forward}: {found}"
                         break
 
 
-def _dot(left: Sequence[Any], right: Sequence[Any]) -> tuple[float, float]:
+def _dot(left: Sequence[np.ndarray], right: Sequence[np.ndarray]) -> tuple[float, float]:
     """JAX's pairing of cotangents with tangents, with no conjugate; and the size of its terms."""
     with np.errstate(all="ignore"):
         terms = np.concatenate(

@@ -1,16 +1,17 @@
 """Finds results that a kernel leaves unwritten, and arguments that it modifies."""
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxsplice._check.subject import Subject, difference, largest
+from jaxsplice._core.masks import parts
+from jaxsplice._jax.mlir import padded
 from jaxsplice._kernels.kernel import Target
-from jaxsplice._ops.custom_call import CustomCall
-from jaxsplice._ops.items import level_sizes, union
-from jaxsplice._ops.lowering import memory_order
+from jaxsplice._lowering import emit
 
 
 def problems(subject: Subject) -> Iterator[str]:
@@ -25,61 +26,48 @@ def _probe(subject: Subject, target: Target) -> Iterator[str]:
     call, signature = subject.call, subject.call.signature
     if call.receiver is not None:
         subject.results  # noqa: B018  (the probe has no token, so wait for earlier writes)
-    sizes, count = level_sizes(subject.axes, subject.operands), len(signature.arguments)
-    updated = {r.in_place: i for i, r in enumerate(signature.results) if r.in_place is not None}
+    layout = call.batch_layout(subject.levels, subject.operands)
+    arrays = emit.laid_out(call, layout, list(map(jnp.asarray, subject.operands)))
+    operands, usual = list(map(np.asarray, arrays)), emit.describe(call, target, layout)
+    updated = {result.in_place for result in signature.results}
     fresh = [i for i, result in enumerate(signature.results) if result.in_place is None]
-    watched = [i for i in range(count) if i not in updated]
-
-    operands = list(subject.operands)
-    for i, (array, own) in enumerate(zip(signature.arguments, subject.axes, strict=False)):
-        core = call.operands[i].shape
-        leading = tuple(n if has else 1 for n, has in zip(sizes, own, strict=True))
-        operands[i] = operands[i].reshape(leading + core)
-        if array.takes_batch or i in updated:
-            operands[i] = np.broadcast_to(operands[i], sizes + core)
-    shared = [
-        own for own, a in zip(subject.axes, signature.arguments, strict=False) if not a.takes_batch
-    ]
-    attributes = {"key": target.key, "statics": target.statics}
-    attributes["loops"] = str(len(sizes) * any(union(shared)))
-    attributes["object"] = call.receiver.type if call.receiver else ""
-    argument_orders = [memory_order(array, len(sizes)) for array in signature.arguments]
-    result_orders = [memory_order(array, len(sizes)) for array in signature.results]
-    probe = CustomCall(
-        call.title,
-        target.handler,
-        tuple((name, value) for name, value in attributes.items() if value),
+    watched = [i for i in range(len(signature.arguments)) if i not in updated]
+    # The usual call, with an extra operand for each fresh result, and a result for each argument.
+    probe = dataclasses.replace(
+        usual,
         aliases=(
-            *updated.items(),
+            *usual.aliases,
             *((len(operands) + n, i) for n, i in enumerate(fresh)),
             *((i, len(call.results) + n) for n, i in enumerate(watched)),
         ),
         operand_orders=(
-            *argument_orders,
-            *[None] * (len(operands) - count),
-            *(result_orders[i] for i in fresh),
+            *padded(usual.operand_orders, len(operands)),
+            *(usual.result_orders[i] for i in fresh),
         ),
-        result_orders=(*result_orders, *(argument_orders[i] for i in watched)),
+        result_orders=(*usual.result_orders, *(usual.operand_orders[i] for i in watched)),
+        ordered=False,
     )
-    types = [jax.ShapeDtypeStruct(sizes + like.shape, like.dtype) for like in call.results]
+    types = [jax.ShapeDtypeStruct(layout.shape + like.shape, like.dtype) for like in call.results]
     program = jax.jit(lambda *xs: probe(xs, types + [xs[i] for i in watched]))
 
-    def run(fill: int) -> Any:
+    def run(fill: int) -> list[tuple[np.ndarray, ...]]:
+        """The results, and the watched arguments."""
         filled = [np.full(types[i].shape, fill).astype(types[i].dtype) for i in fresh]
         # Both parts of a complex number must show.
         filled = [x * (1 + 1j) if np.iscomplexobj(x) else x for x in filled]
         with jax.disable_jit(False):
-            return subject.run(program, *operands, *filled)
+            return parts(subject.run(program, *operands, *filled), len(types))
 
     try:
-        first, again, other = run(0), run(0), run(77)
+        (first, afterwards), (again, _), (other, _) = run(0), run(0), run(77)
     except Exception as error:
+        # NumPy's refusal comes through XLA, which keeps nothing of an exception but its text.
         if "read-only" not in str(error):
             raise
         yield f"the function modifies an input, which is read-only; pass copy=True. {error}"
         return
-    for n, i in enumerate(watched):
-        if _changed(first[len(types) + n], operands[i]).any():
+    for i, argument in zip(watched, afterwards, strict=True):
+        if _changed(argument, operands[i]).any():
             name = subject.names[i]
             yield (
                 f"the kernel modifies its input '{name}'. Copy it to ctx.scratch first, or declare"

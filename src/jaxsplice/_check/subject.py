@@ -7,52 +7,58 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from numpy.typing import ArrayLike
 
+from jaxsplice._core.levels import Levels, map_items_to
+from jaxsplice._core.types import is_inexact
 from jaxsplice._ops.call import Call
-from jaxsplice._ops.function import is_inexact
-from jaxsplice._ops.items import Axes, map_items_to
 
 
-def wide(array: Any) -> np.ndarray:
-    return np.asarray(array).astype(complex if jnp.iscomplexobj(array) else float)
+def wide(array: ArrayLike) -> np.ndarray:
+    return np.asarray(array).astype(complex if np.iscomplexobj(array) else float)
 
 
-def largest(array: Any) -> float:
+def largest(array: ArrayLike) -> float:
     values = np.abs(wide(array))
     return float(values[np.isfinite(values)].max(initial=0))
 
 
 class Subject:
-    def __init__(self, call: Call, axes: Sequence[Axes], operands: Sequence[Any]) -> None:
-        self.call, self.axes = call, list(axes)
+    """One call, with the arguments that the user gave."""
+
+    def __init__(self, call: Call, levels: Sequence[Levels], operands: Sequence[ArrayLike]) -> None:
+        self.call, self.levels = call, list(levels)
         self.operands = [np.array(operand) for operand in operands]
         self.names = [argument.name for argument in call.signature.arguments]
         self.random = np.random.default_rng(0)
         floats = filter(is_inexact, call.operands + call.results)
         self.epsilon = max((float(jnp.finfo(like.dtype).eps) for like in floats), default=0.0)
 
-    def __call__(self, *operands: Any) -> list[Any]:
-        return self.call.bind(self.axes, operands)
+    def __call__(self, *operands: Array) -> list[Array]:
+        return self.call.bind(self.levels, operands)
 
-    def reference(self, *operands: Any) -> list[Any]:
-        assert self.call.twin is not None
-        return map_items_to(self.call.twin, self.axes, operands, self.call.result_axes(self.axes))
+    def reference(self, *operands: Array) -> list[Array]:
+        assert self.call.reference is not None
+        return map_items_to(
+            self.call.reference, self.levels, operands, self.call.result_levels(self.levels)
+        )
 
-    def run(self, function: Callable[..., Any], *operands: Any) -> Any:
-        # Copies, so that a kernel that writes to an argument cannot reach ours.
+    def run(self, function: Callable[..., object], *operands: ArrayLike) -> Any:
+        """Its results, in NumPy. It gets copies, in case a kernel writes to an argument."""
         return jax.tree.map(np.array, function(*(jnp.array(x, copy=True) for x in operands)))
 
-    def varying(self, index: int, value: Any) -> list[Any]:
+    def varying(self, index: int, value: np.ndarray) -> list[np.ndarray]:
         return [value if i == index else operand for i, operand in enumerate(self.operands)]
 
-    def like(self, array: Any) -> np.ndarray:
+    def like(self, array: np.ndarray) -> np.ndarray:
         """Random values of about 1, with few enough bits that small multiples add exactly."""
 
         def draw() -> np.ndarray:
             shape = np.shape(array)
             return self.random.choice([-1, 1], shape) * self.random.integers(4, 9, shape) / 8
 
-        return np.asarray(draw() + 1j * draw() if jnp.iscomplexobj(array) else draw(), array.dtype)
+        return np.asarray(draw() + 1j * draw() if np.iscomplexobj(array) else draw(), array.dtype)
 
     def label(self, index: int) -> str:
         return f"result {index}" if len(self.call.results) > 1 else "the result"
@@ -90,10 +96,12 @@ class Subject:
             for c, r in zip(changes, moved, strict=True)
         ]
 
-    def compare(self, what: str, actual: Sequence[Any], expected: Sequence[Any]) -> Iterator[str]:
+    def compare(
+        self, what: str, actual: Sequence[np.ndarray], expected: Sequence[np.ndarray]
+    ) -> Iterator[str]:
         """Compares two computations of the results, which may round differently."""
         for index, (a, b) in enumerate(zip(actual, expected, strict=True)):
-            tolerance: Any = 0
+            tolerance: float | np.ndarray = 0
             if is_inexact(b):
                 scale = np.abs(np.nan_to_num(wide(b), posinf=0, neginf=0)) + 0.1 * largest(b)
                 tolerance = (
@@ -103,7 +111,7 @@ class Subject:
                 yield f"{what} in {self.label(index)}: {found}"
 
 
-def difference(actual: Any, expected: Any, tolerance: Any) -> str | None:
+def difference(actual: ArrayLike, expected: ArrayLike, tolerance: ArrayLike) -> str | None:
     """Describes the worst difference that is over the tolerance."""
     actual, expected = np.asarray(actual), np.asarray(expected)
     with np.errstate(all="ignore"):

@@ -7,8 +7,9 @@ import jax
 import numpy as np
 
 from jaxsplice._check.subject import Subject, guarded
-from jaxsplice._ops.function import is_inexact
-from jaxsplice._ops.items import level_sizes, only
+from jaxsplice._core.levels import level_sizes
+from jaxsplice._core.masks import only
+from jaxsplice._core.types import is_inexact
 
 _MOST_ITEMS = 8  # Of an implicit batch, to compare with calls of their own.
 
@@ -18,13 +19,13 @@ def problems(subject: Subject) -> Iterator[str]:
     yield from subject.compare(
         "the jitted call disagrees with the eager one", jitted, subject.results
     )
-    if subject.call.twin is not None:
+    if subject.call.reference is not None:
         yield from guarded("the reference (defreference)", _reference(subject))
-    how = "vmap (def_vmap)" if subject.call.definition.rules.vmap else "vmap"
+    how = "vmap (def_vmap)" if subject.call.definition.vmap.peek else "vmap"
     yield from guarded(how, _items(subject, how))
     everything = range(len(subject.names))
     # A batching rule sees only the innermost level, so vmap goes around a single item.
-    sizes = level_sizes(subject.axes, subject.operands)
+    sizes = level_sizes(subject.levels, subject.operands)
     if sizes and all(sizes):
         item = _item(subject, (0,) * len(sizes))
         subject = Subject(subject.call, [()] * len(item), item)
@@ -34,11 +35,11 @@ def problems(subject: Subject) -> Iterator[str]:
 
 
 def _item(subject: Subject, index: Sequence[int]) -> list[np.ndarray]:
-    return [x[only(own, index)] for x, own in zip(subject.operands, subject.axes, strict=True)]
+    return [x[only(own, index)] for x, own in zip(subject.operands, subject.levels, strict=True)]
 
 
 def _items(subject: Subject, how: str) -> Iterator[str]:
-    sizes = level_sizes(subject.axes, subject.operands)
+    sizes = level_sizes(subject.levels, subject.operands)
     last = [tuple(size - 1 for size in sizes)] * all(sizes)
     for index in [*itertools.islice(np.ndindex(*sizes), _MOST_ITEMS), *last] if sizes else []:
         what = f"{how} over the batch axes disagrees with a loop"

@@ -1,18 +1,14 @@
-"""Registers the runtime's handlers with XLA. Nothing here starts a backend."""
-
-import atexit
-import functools
-import gc
+"""The runtime's entry points, registered with XLA by name. Nothing here starts a backend."""
 
 import jax
 
-from jaxsplice import _jax, _runtime
+from jaxsplice import _runtime
 
 CPU = "jaxsplice"
 CUDA = "jaxsplice_cuda"
 CUDA_CAPTURABLE = "jaxsplice_cuda_capturable"  # XLA may put it in a command buffer.
-FENCE = "jaxsplice_fence"  # Orders calls between devices; see `once`.
-SHARDED = "jaxsplice_sharded"  # Has no handler: `partition` replaces it.
+FENCE = "jaxsplice_fence"  # Orders calls between devices; see `_lowering/once.py`.
+SHARDED = "jaxsplice_sharded"  # Has no handler: `_lowering/per_shard.py` replaces it.
 
 ALL = (CPU, CUDA, CUDA_CAPTURABLE, FENCE, SHARDED)
 
@@ -27,17 +23,12 @@ jax.ffi.register_ffi_target(FENCE, _runtime.fence_cpu)
 jax.ffi.register_ffi_target(CUDA, _runtime.execute_cuda, platform="CUDA")
 jax.ffi.register_ffi_target(CUDA_CAPTURABLE, _runtime.execute_cuda_capturable, platform="CUDA")
 jax.ffi.register_ffi_target(FENCE, _runtime.fence_cuda, platform="CUDA")
-if _guard := _jax.host_guard():
-    _runtime.set_jax_guard(_guard)
-atexit.register(_runtime.close_interpreter)
-# Python 3.11 may not notice for a long time that another thread has dropped a host function.
-gc.callbacks.append(functools.partial(lambda release, *_: release(), _runtime.release_pending))
 
 
 def export_checks() -> tuple[jax.export.DisabledSafetyCheck, ...]:
     """The `disabled_checks` that let `jax.export` accept native ops.
 
-    The exported program holds each op's name and a hash of its code, but not the code. It runs in
+    The exported program holds each op's name and its library's key, but not the code. It runs in
     any process that has loaded the same library, with `js.native` or `js.load`.
 
     Example:

@@ -7,9 +7,12 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
-from jaxsplice import _jax, _runtime
+from jax.extend.core import Effect
+
+from jaxsplice import _runtime
+from jaxsplice._jax import effects
+from jaxsplice._jax.features import ORDER
 from jaxsplice._signature import ArraySpec, Signature, Statics, Variant
 
 Access = _runtime.Access
@@ -48,7 +51,7 @@ class Target:
     handler: str
     key: str
     statics: str = ""
-    registration: Any = field(default=None, compare=False)  # Keeps the kernel registered.
+    registration: object = field(default=None, compare=False)  # Keeps the kernel registered.
 
 
 class Kernel(abc.ABC):
@@ -58,10 +61,8 @@ class Kernel(abc.ABC):
     contiguous: bool
     # Whether the key means the same code in another process.
     exportable = False
-    # Whether JAX's own callback could call the function.
-    is_python = False
 
-    def __init__(self, signature: Signature, access: Any = Access.NONE) -> None:
+    def __init__(self, signature: Signature, access: Access = Access.NONE) -> None:
         self.signature = signature
         self.access = access
 
@@ -70,18 +71,30 @@ class Kernel(abc.ABC):
         """How to call the function on `platform`, if it runs there."""
 
     @property
-    def effects(self) -> frozenset[Any]:
-        # An op with no results can only be there for what it does, so it must not be dropped.
-        if self.access is Access.NONE and self.signature.results:
+    def is_ordered(self) -> bool:
+        """Whether calls keep program order: those of a method, and of an op with no results."""
+        return self.access is not Access.NONE or not self.signature.results
+
+    @property
+    def effects(self) -> frozenset[Effect]:
+        if not self.is_ordered:
             return frozenset()
-        _jax.ORDER.require()
-        return _jax.TOKENS if self.access is Access.READ else _jax.TOKENS | {_jax.WRITE}
+        ORDER.require()
+        return effects.TOKENS if self.access is Access.READ else effects.ALL
 
-    def layout(self, variant: Variant) -> Any:
-        def operand(array: ArraySpec) -> Any:
-            itemsize = self.signature.dtype(array, variant).value.itemsize
-            in_place = -1 if array.in_place is None else array.in_place
-            return _runtime.Operand(array.rank, itemsize, array.takes_batch, in_place)
+    def layout(self, variant: Variant) -> _runtime.Layout:
+        """The buffers that the runtime is to expect."""
 
-        arguments = [operand(array) for array in self.signature.arguments]
-        return _runtime.Layout(arguments, list(map(operand, self.signature.results)), self.access)
+        def described(array: ArraySpec) -> _runtime.ArraySpec:
+            return _runtime.ArraySpec(
+                core_rank=array.rank,
+                itemsize=self.signature.dtype(array, variant).value.itemsize,
+                takes_batch=array.takes_batch,
+                in_place=-1 if array.in_place is None else array.in_place,
+            )
+
+        return _runtime.Layout(
+            arguments=list(map(described, self.signature.arguments)),
+            results=list(map(described, self.signature.results)),
+            access=self.access,
+        )

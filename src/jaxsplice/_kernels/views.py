@@ -7,9 +7,9 @@ import gc
 import sys
 import traceback
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
+from jax import ShapeDtypeStruct
 
 from jaxsplice import _runtime
 from jaxsplice._errors import Error
@@ -19,12 +19,37 @@ from jaxsplice._signature.types import BY_NUMPY, spell
 Views = list[np.ndarray | None]  # The arguments, then the results that are not in place.
 
 
-class Checker:
+class Describer:
+    """Explains an exception from a function that has no results to check, such as a tap's."""
+
+    def describe(self, error: BaseException, views: Views) -> bytes:
+        """The message for an exception. Its frames are emptied, as they hold views."""
+        text = "".join(traceback.format_exception_only(error)).strip()
+        frames = error.__traceback__
+        if frames and frames.tb_frame.f_globals is globals() and isinstance(error, Error):
+            text = str(error)
+        else:
+            text += "\n" + "".join(traceback.format_exception(error)).rstrip()
+        seen: list[BaseException] = [error]
+        for link in seen:
+            traceback.clear_frames(link.__traceback__)
+            linked = [link.__cause__, link.__context__, *getattr(link, "exceptions", ())]
+            seen += [
+                e for e in linked if isinstance(e, BaseException) and all(e is not s for s in seen)
+            ]
+        detach(views)
+        return text.encode(errors="replace")
+
+
+class Checker(Describer):
+    """Holds what a host function returned, and what it kept, to its signature."""
+
     def __init__(self, signature: Signature, out: bool) -> None:
         self.signature = signature
         self.out = out
 
-    def store(self, returned: Any, results: tuple[np.ndarray, ...]) -> None:
+    def store(self, returned: object, results: tuple[np.ndarray, ...]) -> None:
+        """Converts what the function returned, and copies it into XLA's buffers."""
         declared = self.signature.results
         if self.out:
             parts = returned if isinstance(returned, tuple | list) else [returned]
@@ -55,6 +80,7 @@ class Checker:
             np.copyto(result, array, casting="unsafe")
 
     def kept(self, views: Views) -> None:
+        """Raises if the function kept one of the views, after making that safe to read."""
         indices = detach(views)
         if not indices:
             return
@@ -71,14 +97,11 @@ class Checker:
             f" {cure}"
         )
 
-    def describe(self, error: BaseException, views: Views) -> bytes:
-        return describe(error, views)
-
     def _result_name(self, index: int) -> str:
         return f"result {index}" if self.signature.returns_tuple else "the result"
 
 
-def convert(value: Any, result: Any, name: str) -> np.ndarray:
+def convert(value: object, result: np.ndarray | ShapeDtypeStruct, name: str) -> np.ndarray:
     """`value` as an array that can be copied into `result` without changing its meaning."""
     if value is None:
         raise Error(f"the function returned None for {name}; is a return missing?")
@@ -102,25 +125,6 @@ def convert(value: Any, result: Any, name: str) -> np.ndarray:
                     f" {spell(result.dtype)}"
                 )
     return array
-
-
-def describe(error: BaseException, views: Views) -> bytes:
-    """The message for an exception. Its frames are emptied, as they hold views."""
-    text = "".join(traceback.format_exception_only(error)).strip()
-    frames = error.__traceback__
-    if frames and frames.tb_frame.f_globals is globals() and isinstance(error, Error):
-        text = str(error)
-    else:
-        text += "\n" + "".join(traceback.format_exception(error)).rstrip()
-    seen: list[BaseException] = [error]
-    for link in seen:
-        traceback.clear_frames(link.__traceback__)
-        linked = [link.__cause__, link.__context__, *getattr(link, "exceptions", ())]
-        seen += [
-            e for e in linked if isinstance(e, BaseException) and all(e is not s for s in seen)
-        ]
-    detach(views)
-    return text.encode(errors="replace")
 
 
 def detach(views: Views) -> list[int]:
@@ -167,7 +171,7 @@ def _reachable_arrays() -> Iterator[np.ndarray]:
                     yield item
 
 
-def _overlaps(value: Any, *results: np.ndarray) -> bool:
+def _overlaps(value: object, *results: np.ndarray) -> bool:
     return isinstance(value, np.ndarray) and any(
         value is result or value.base is result for result in results
     )

@@ -1,19 +1,25 @@
 """Checks the arrays of a call against the signature, and finds its items."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from jaxsplice._core.definition import Definition
+from jaxsplice._core.levels import Levels
+from jaxsplice._core.masks import parts
+from jaxsplice._core.spec import Receiver
+from jaxsplice._core.types import ArrayType, Shape, type_of
 from jaxsplice._errors import SignatureError
 from jaxsplice._ops.call import Call
-from jaxsplice._ops.definition import Definition, Receiver
-from jaxsplice._ops.function import Type, type_of
-from jaxsplice._ops.items import Axes
 from jaxsplice._signature import ArraySpec, Given, Signature, Statics, bind_shapes, choose_variant
 from jaxsplice._signature.sizes import OPERATIONS
+
+Results = Array | tuple[Array, ...] | None
+"""What an op returns, as its signature says."""
 
 # Python's own min and max cannot compare the symbolic sizes of jax.export.
 _OPERATIONS = {**OPERATIONS, "min": jax.core.min_dim, "max": jax.core.max_dim}
@@ -21,26 +27,24 @@ _NUMBERS = (bool, int, float, complex)
 
 
 def call_op(
-    definition: Definition,
-    statics: Statics,
-    receiver: Receiver | None,
-    operands: Sequence[Any],
-) -> Any:
-    """Calls an op under whatever trace is active. `operands` ends with a method's handle."""
-    call, axes, arrays = prepare(definition, statics, receiver, operands)
-    results = call.bind(axes, arrays)
+    definition: Definition, statics: Statics, receiver: Receiver | None, operands: Sequence[object]
+) -> Results:
+    """Calls an op under whatever trace is active."""
+    call, levels, arrays = prepare(definition, statics, receiver, operands)
+    results = call.bind(levels, arrays)
     if call.signature.returns_tuple:
         return tuple(results)
     return results[0] if results else None
 
 
 def prepare(
-    definition: Definition, statics: Statics, receiver: Receiver | None, operands: Sequence[Any]
-) -> tuple[Call, list[Axes], list[Any]]:
-    """The call on one item, and each operand with its levels."""
+    definition: Definition, statics: Statics, receiver: Receiver | None, operands: Sequence[object]
+) -> tuple[Call, list[Levels], list[Array]]:
+    """The call on one item, then the levels of each operand, and the operands as arrays."""
     signature = definition.kernel.signature
-    count = len(signature.arguments)
-    passed = list(zip(signature.arguments, operands[:count], strict=True))
+    values, leaf = parts(operands, len(signature.arguments))
+    handle = cast(tuple[Array, ...], leaf)
+    passed = list(zip(signature.arguments, values, strict=True))
     given = [_given(signature, argument, value) for argument, value in passed]
     variant = choose_variant(signature, given, jax.config.jax_enable_x64)
     arrays = [
@@ -50,36 +54,42 @@ def prepare(
     sizes = {**(receiver.sizes if receiver else {}), **statics}
     shapes = bind_shapes(signature, variant, [a.shape for a in arrays], sizes, _OPERATIONS)
 
-    def types(declared: Sequence[ArraySpec], cores: Sequence[Any]) -> tuple[Type, ...]:
+    def types(declared: Sequence[ArraySpec], cores: Sequence[Shape]) -> tuple[ArrayType, ...]:
         pairs = zip(declared, cores, strict=True)
-        return tuple(Type(core, signature.dtype(array, variant).value) for array, core in pairs)
+        return tuple(ArrayType(core, signature.dtype(each, variant).value) for each, core in pairs)
 
-    axes = []
-    for index, argument in enumerate(signature.arguments):
-        leading = arrays[index].shape[: arrays[index].ndim - argument.rank]
-        missing = len(shapes.batch) - len(leading)
-        own = [size == full for size, full in zip(leading, shapes.batch[missing:], strict=True)]
-        axes.append((False,) * missing + tuple(own))
-        if not all(own):
-            arrays[index] = jnp.squeeze(arrays[index], [i for i, has in enumerate(own) if not has])
-    handle = list(operands[count:])
     call = Call(
         definition,
-        definition.serial,
+        definition.uid,
         variant,
         statics,
         receiver,
         types(signature.arguments, shapes.arguments) + tuple(map(type_of, handle)),
         types(signature.results, shapes.results),
     )
-    return call, axes + [(False,) * len(shapes.batch)] * len(handle), arrays + handle
+    batched = [
+        _as_levels(array, argument.rank, shapes.batch)
+        for array, argument in zip(arrays, signature.arguments, strict=True)
+    ]
+    batched += [((False,) * len(shapes.batch), each) for each in handle]
+    return call, [own for own, _ in batched], [array for _, array in batched]
 
 
-def _given(signature: Signature, argument: ArraySpec, value: Any) -> Given:
+def _as_levels(array: Array, core_rank: int, batch: Shape) -> tuple[Levels, Array]:
+    """The implicit batch axes that an argument has, and the argument less those it broadcasts."""
+    leading = array.shape[: array.ndim - core_rank]
+    missing, aligned = parts(batch, len(batch) - len(leading))
+    own = [size == full for size, full in zip(leading, aligned, strict=True)]
+    if not all(own):
+        array = jnp.squeeze(array, [axis for axis, has in enumerate(own) if not has])
+    return (False,) * len(missing) + tuple(own), array
+
+
+def _given(signature: Signature, argument: ArraySpec, value: object) -> Given:
     if isinstance(value, np.ndarray | np.generic):
         # Not jax.typeof, which would narrow a 64-bit array silently.
         return Given(value.dtype, getattr(value, "weak_type", False))
-    if isinstance(value, jax.Array) or (isinstance(value, _NUMBERS) and hasattr(value, "dtype")):
+    if isinstance(value, Array) or (isinstance(value, _NUMBERS) and hasattr(value, "dtype")):
         aval = jax.typeof(value)
         return Given(aval.dtype, aval.weak_type)
     for number in _NUMBERS:
@@ -91,12 +101,13 @@ def _given(signature: Signature, argument: ArraySpec, value: Any) -> Given:
     )
 
 
-def _adapted(signature: Signature, argument: ArraySpec, value: Any, dtype: np.dtype) -> Any:
-    if isinstance(value, jax.Array):
+def _adapted(signature: Signature, argument: ArraySpec, value: object, dtype: np.dtype) -> Array:
+    """An argument in its chosen type. A NumPy array stays one: JAX takes it as its own."""
+    if isinstance(value, Array):
         weak = jax.typeof(value).weak_type
         return jax.lax.convert_element_type(value, dtype) if weak else value
     try:
-        return np.asarray(value, dtype)
+        return cast(Array, np.asarray(value, dtype))
     except OverflowError:
         raise SignatureError(
             f"{signature.title}: '{argument.name}' is {value}, which does not fit in {dtype}"

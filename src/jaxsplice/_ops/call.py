@@ -1,20 +1,21 @@
-"""A call of an op on one item."""
+"""A call of an op on one item, and how it meets each transformation."""
 
 import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
 
+from jax import Array
+from jax.extend.mlir import ir
+
+from jaxsplice._core import avals
+from jaxsplice._core.function import Emit, Forward, Reverse, trace
+from jaxsplice._core.levels import ItemFunction, Levels, union
+from jaxsplice._core.masks import Mask
+from jaxsplice._core.spec import Spec
+from jaxsplice._core.types import ArrayType
 from jaxsplice._errors import Error
-from jaxsplice._kernels import cuda
-from jaxsplice._kernels.kernel import Access, Kernel
-from jaxsplice._ops import fallback, linearity, placement, rules, sharding
-from jaxsplice._ops.definition import Definition, Receiver
-from jaxsplice._ops.function import Emit, Function, Mask, Reverse, Type, trace
-from jaxsplice._ops.items import Axes, ItemFunction, map_items_to, union
-from jaxsplice._ops.lowering import call_kernel
-from jaxsplice._signature import Signature, Statics, Variant
+from jaxsplice._kernels.kernel import Access
+from jaxsplice._ops import linearity, placement, platforms, user_rules
 
 # The ops whose batching rule is being applied. Inside its rule, an op batches in the default way.
 _expanding: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
@@ -22,90 +23,36 @@ _expanding: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
 )
 
 
-@dataclass(frozen=True, repr=False)
-class Call(Function):
-    """Its operands are the signature's arguments, then a method's handle."""
-
-    # A weak proxy in an op's own compiled programs: JAX's caches would otherwise keep the op alive.
-    definition: Definition = field(compare=False)
-    serial: int
-    variant: Variant
-    statics: Statics
-    receiver: Receiver | None
-    operand_types: tuple[Type, ...]
-    result_types: tuple[Type, ...]
+class Call(Spec):
+    """The Function that an op binds. Every derivative is built around one of these."""
 
     @property
-    def kernel(self) -> Kernel:
-        return self.definition.kernel
+    def reference(self) -> ItemFunction | None:
+        return user_rules.reference(self)
 
-    @property
-    def signature(self) -> Signature:
-        return self.kernel.signature
-
-    @property
-    def title(self) -> str:
-        return self.signature.title
-
-    @property
-    def operands(self) -> tuple[Type, ...]:
-        return self.operand_types
-
-    @property
-    def results(self) -> tuple[Type, ...]:
-        return self.result_types
-
-    @property
-    def effects(self) -> frozenset[Any]:
-        return self.kernel.effects
-
-    @property
-    def twin(self) -> ItemFunction | None:
-        return rules.reference(self)
-
-    def __repr__(self) -> str:
-        return f"{self.title}({self.statics!r})" if self.statics else self.title
-
-    def item(self, *operands: Any) -> Sequence[Any]:
+    def one_item(self, *operands: Array) -> Sequence[Array]:
         return self(*operands)
 
-    def bind(self, axes: Sequence[Axes], operands: Sequence[Any]) -> list[Any]:
+    def bind(self, levels: Sequence[Levels], operands: Sequence[Array]) -> list[Array]:
         if not self.effects:  # A call with effects runs once, so it gathers every axis anyway.
-            sharding.check_core_axes(self.signature, axes, operands)
+            avals.check_core_axes(self.signature, levels, operands)
         operands = placement.admit(self, operands)
-        if self._uses_vmap_rule(axes):
-            self._check_vmap_rule(axes, operands)
-        return super().bind(axes, operands)
+        if self._uses_vmap_rule(levels):
+            self._check_vmap_rule(levels, operands)
+        return super().bind(levels, operands)
 
-    def evaluate(self, axes: tuple[Axes, ...], operands: Sequence[Any]) -> list[Any]:
-        return self.definition.evaluate(self, axes, operands)
+    def run_eagerly(self, levels: tuple[Levels, ...], operands: Sequence[Array]) -> list[Array]:
+        return self.definition.run_eagerly(self, levels, operands)
 
-    def lower(self, platform: str, axes: Sequence[Axes], emit: Emit) -> Any:
-        if not self._uses_vmap_rule(axes):
-            return emit(lambda *operands: self._run_on(platform, axes, operands))
+    def lower(self, platform: str, levels: Sequence[Levels], emit: Emit) -> Sequence[ir.Value]:
+        if not self._uses_vmap_rule(levels):
+            return emit(lambda *operands: platforms.run_on(platform, self, levels, operands))
         with self._inside_vmap_rule():  # This also covers lowering the calls that the rule makes.
-            return emit(lambda *operands: rules.apply_vmap(self, axes, operands))
-
-    def _run_on(self, platform: str, axes: Sequence[Axes], operands: Sequence[Any]) -> list[Any]:
-        target = self.kernel.target(self.variant, self.statics, platform)
-        if target is not None:
-            return call_kernel(self, target, axes, operands)
-        if self.twin is not None and not self.effects:
-            return map_items_to(self.twin, axes, operands, self.result_axes(axes))
-        on_cpu = self.kernel.target(self.variant, self.statics, "cpu")
-        if on_cpu is not None and platform == "cuda":
-            return call_kernel(self, cuda.staged(on_cpu), axes, operands)
-        if self.kernel.is_python and not self.effects:
-            return fallback.call_back(self, axes, operands)
-        twin = f", or give it a pure-JAX twin with {self.title}.defreference(fn)"
-        raise Error(
-            f"{self.title} has no kernel for {platform}. Run it on another device"
-            + twin * (not self.effects)
-        )
+            return emit(lambda *operands: user_rules.apply_vmap(self, levels, operands))
 
     def check_vmap(self, batched: Mask) -> Mask:
-        arguments = self.signature.arguments
-        if any(batched[len(arguments) :]):
+        arguments, handle = self.split_operands(batched)
+        if any(handle):
             raise Error(
                 f"{self.title}: a handle cannot be batched by vmap. Close over it, or give it"
                 " in_axes=None. JAX also batches it in a cond or while_loop whose lanes differ, so"
@@ -119,42 +66,46 @@ class Call(Function):
                 f" one call. Add '...' to its signature, or call it in lax.scan. jacfwd and"
                 f" hessian use vmap too, with a lane for each direction ({self.signature})"
             )
-        # Each lane writes, even if all write the same values.
-        return batched if any(batched) else (*(a.takes_batch for a in arguments), False)
+        if not any(arguments):  # Each lane writes, even if all write the same values.
+            arguments = tuple(each.takes_batch for each in self.signature.arguments)
+        return arguments + handle
 
     def linear_groups(self) -> Sequence[tuple[int, ...]]:
-        return tuple(self.definition.rules.transposes)
+        return tuple(self.definition.transposes.get())
 
-    def forward_rule(self, perturbed: Mask) -> ItemFunction | None:
-        return rules.jvp(self, perturbed) or linearity.jvp(self, perturbed)
+    def forward_rule(self, perturbed: Mask) -> Forward | None:
+        return user_rules.jvp(self, perturbed) or linearity.jvp(self, perturbed)
 
     def reverse_rule(self, perturbed: Mask) -> Reverse | None:
-        return rules.vjp(self, perturbed)
+        return user_rules.vjp(self, perturbed)
 
     def transpose(
-        self, axes: Sequence[Axes], operands: Sequence[Any], linear: Mask, cotangents: Sequence[Any]
-    ) -> list[Any]:
-        return linearity.transpose(self, axes, operands, linear, cotangents)
+        self,
+        levels: Sequence[Levels],
+        operands: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+    ) -> list[Array | None]:
+        return linearity.transpose(self, levels, operands, cotangents)
 
-    def _uses_vmap_rule(self, axes: Sequence[Axes]) -> bool:
+    def _uses_vmap_rule(self, levels: Sequence[Levels]) -> bool:
         return (
-            any(union(axes))
-            and self.definition.rules.vmap is not None
-            and self.serial not in _expanding.get()
+            any(union(levels))
+            and self.definition.vmap.get() is not None
+            and self.uid not in _expanding.get()
         )
 
     @contextlib.contextmanager
     def _inside_vmap_rule(self) -> Iterator[None]:
-        token = _expanding.set(_expanding.get() | {self.serial})
+        token = _expanding.set(_expanding.get() | {self.uid})
         try:
             yield
         finally:
             _expanding.reset(token)
 
-    def _check_vmap_rule(self, axes: Sequence[Axes], operands: Sequence[Any]) -> None:
+    def _check_vmap_rule(self, levels: Sequence[Levels], operands: Sequence[Array]) -> None:
         """The rule is applied at lowering, but its mistakes are reported where the op is called."""
-        types = [Type(operand.shape, operand.dtype) for operand in operands]
+        types = [ArrayType(operand.shape, operand.dtype) for operand in operands]
         with self._inside_vmap_rule():
-            jaxpr = trace(self.title, lambda *xs: rules.apply_vmap(self, axes, xs), types)
+            jaxpr = trace(self.title, lambda *xs: user_rules.apply_vmap(self, levels, xs), types)
         if not jaxpr.effects <= self.effects:
             raise Error(f"{self.title}: its def_vmap rule has side effects that the op does not")

@@ -1,52 +1,52 @@
 """Host ops through JAX's own callback, on platforms where the runtime has no handler."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax import Array
 
+from jaxsplice._core.levels import Levels
+from jaxsplice._core.masks import only, scattered
+from jaxsplice._core.spec import Spec
+from jaxsplice._kernels.python import HostKernel
 from jaxsplice._kernels.views import Checker
-from jaxsplice._ops.items import Axes, level_sizes, only, union
-
-if TYPE_CHECKING:
-    from jaxsplice._ops.call import Call
 
 
-def call_back(call: "Call", axes: Sequence[Axes], operands: Sequence[Any]) -> list[Any]:
+def call_back(
+    call: Spec, kernel: HostKernel, levels: Sequence[Levels], operands: Sequence[Array]
+) -> list[Array]:
     """One callback for the whole batch. The function sees what the runtime would show it."""
-    signature, sizes = call.signature, level_sizes(axes, operands)
-    shared = [
-        own for own, array in zip(axes, signature.arguments, strict=True) if not array.takes_batch
-    ]
-    looped = union(shared, len(sizes)) if signature.takes_batch else (True,) * len(sizes)
+    layout = call.batch_layout(levels, operands)
+    sizes, looped = layout.sizes, layout.looped
     types = [jax.ShapeDtypeStruct(sizes + result.shape, result.dtype) for result in call.results]
 
-    def run(*given: Any) -> list[np.ndarray]:
+    def run(*given: Array) -> list[np.ndarray]:
         arrays = [
             np.expand_dims(np.asarray(array), tuple(i for i, has in enumerate(own) if not has))
-            for array, own in zip(given, axes, strict=True)
+            for array, own in zip(given, levels, strict=True)
         ]
         results = [np.empty(like.shape, like.dtype) for like in types]
         for position in np.ndindex(*only(looped, sizes)) if all(sizes) else ():
-            place = iter(position)
-            where = [next(place) if loops else None for loops in looped]
-            _call_once(call, where, arrays, results)
+            _call_once(call, kernel, scattered(looped, position), arrays, results)
         return results
 
     return list(jax.pure_callback(run, types, *operands))
 
 
 def _call_once(
-    call: "Call", where: Sequence[int | None], arrays: Sequence[Any], results: Sequence[Any]
+    call: Spec,
+    kernel: HostKernel,
+    where: Sequence[int | None],
+    arrays: Sequence[np.ndarray],
+    results: Sequence[np.ndarray],
 ) -> None:
     """`where` has an index for each level that is looped over."""
     signature = call.signature
-    kernel: Any = call.kernel
 
-    def part(array: np.ndarray, whole: bool) -> np.ndarray:
+    def part(array: np.ndarray, takes_batch: bool) -> np.ndarray:
         index = [
-            min(at, size - 1) if at is not None else slice(None) if whole else 0
+            min(at, size - 1) if at is not None else slice(None) if takes_batch else 0
             for at, size in zip(where, array.shape, strict=False)
         ]
         return array[(*index, ...)]
@@ -70,7 +70,7 @@ def _call_once(
         if declared.in_place is not None:
             out[...] = arguments[declared.in_place]
             arguments[declared.in_place] = out
-    keywords: dict[str, Any] = dict(call.statics)
+    keywords: dict[str, object] = dict(call.statics)
     if kernel.out:
         keywords["out"] = outs if signature.returns_tuple else outs[0]
     returned = kernel.function(*arguments, **keywords)

@@ -3,118 +3,123 @@
 import functools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Generic, NamedTuple, TypeVar
 
-from jaxsplice._ops import rules
-from jaxsplice._ops.function import (
-    Function,
+from jax import Array
+from jax.extend.core import Effect
+
+from jaxsplice._core.function import Forward, Function, MissingRule, trace, vjp_of
+from jaxsplice._core.levels import ItemFunction, Levels
+from jaxsplice._core.masks import (
     Mask,
-    MissingRule,
-    Type,
-    filled,
+    inverted,
+    only,
+    parts,
+    present,
     replaced,
-    trace,
-    vjp_of,
-    zeros,
+    scattered,
+    without_gaps,
 )
-from jaxsplice._ops.items import Axes, ItemFunction, only, sum_items
+from jaxsplice._core.spec import Spec
+from jaxsplice._core.sums import Cotangents, sum_items
+from jaxsplice._core.types import ArrayType, filled, zeros
+from jaxsplice._ops import user_rules
 
-if TYPE_CHECKING:
-    from jaxsplice._ops.call import Call
+T = TypeVar("T")
+
+Group = tuple[int, ...]
+"""The indices of operands in which a function is jointly linear."""
 
 
-def jvp(function: Function, perturbed: Mask) -> ItemFunction | None:
+def jvp(function: Function, perturbed: Mask) -> Forward | None:
     """The product rule, if every perturbed operand is one in which the function is linear."""
     moving = set(only(perturbed, range(len(perturbed))))
     groups = [group for group in function.linear_groups() if moving.intersection(group)]
     if not moving <= {index for group in groups for index in group}:
         return None
 
-    def forward(*operands: Any) -> list[Any]:
-        primals = operands[: len(perturbed)]
-        tangents = replaced([None] * len(perturbed), perturbed, operands[len(perturbed) :])
-        terms = []
+    def forward(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        given, terms = scattered(perturbed, tangents), []
         for group in groups:
-            varied = list(primals)
-            for i in group:
-                varied[i] = tangents[i] if perturbed[i] else zeros(function.operands[i])
-            terms.append(only(function.differentiable, function(*varied)))
+            varied = [given[i] if i in group else primal for i, primal in enumerate(primals)]
+            results = function(*filled(varied, function.operands))
+            terms.append(only(function.differentiable, results))
         sums = [functools.reduce(operator.add, each) for each in zip(*terms, strict=True)]
-        return [*function(*primals), *sums]
+        return function(*primals), sums
 
     return forward
 
 
 def pull_back(
     function: Function,
-    item: Any,
-    axes: Sequence[Axes],
-    operands: Sequence[Any],
-    linear: Mask,
-    cotangents: Sequence[Any],
+    one_item: Callable[[list[Array | None], Cotangents], Sequence[Array | None]],
+    levels: Sequence[Levels],
+    operands: Sequence[Array | None],
+    cotangents: Sequence[Array | None],
     chunk: bool = True,
-) -> list[Any]:
-    """Transposes a batch, given `item(operands, cotangents)` for one item.
+) -> Cotangents:
+    """Transposes a batch, given `one_item(operands, cotangents)`.
 
     Linear operands are None, as are zero cotangents.
     """
-    known = tuple(not flag for flag in linear)
-    present = tuple(cotangent is not None for cotangent in cotangents)
-    result_axes = only(function.differentiable, function.result_axes(axes))
+    known, nonzero = present(operands), present(cotangents)
+    result_levels = only(function.differentiable, function.result_levels(levels))
 
-    def one(*values: Any) -> Sequence[Any]:
-        split = sum(known)
-        return item(
-            replaced(operands, known, values[:split]), replaced(cotangents, present, values[split:])
-        )
+    def flat(*arrays: Array) -> Sequence[Array | None]:
+        values, given = parts(arrays, sum(known))
+        return one_item(scattered(known, values), scattered(nonzero, given))
 
+    linear = only(inverted(known), function.operands)
     return sum_items(
-        one,
-        only(known, axes) + only(present, result_axes),
-        only(known, operands) + only(present, cotangents),
-        only(linear, axes),
-        [chunk * math.prod(t.shape) * t.dtype.itemsize for t in only(linear, function.operands)],
+        flat,
+        only(known, levels) + only(nonzero, result_levels),
+        without_gaps(operands) + without_gaps(cotangents),
+        only(inverted(known), levels),
+        [math.prod(like.shape) * like.dtype.itemsize if chunk else 0 for like in linear],
     )
 
 
 def transpose(
-    call: "Call",
-    axes: Sequence[Axes],
-    operands: Sequence[Any],
-    linear: Mask,
-    cotangents: Sequence[Any],
-) -> list[Any]:
-    wanted = only(linear, range(len(linear)))
-    group = _group_with(call, wanted)
-
-    def item(values: list[Any], cotangents: list[Any]) -> list[Any]:
-        found = Transposed(call, group).apply(values, cotangents)
-        return [found[group.index(index)] for index in wanted]
-
-    return pull_back(call, item, axes, operands, linear, cotangents, not call.effects)
+    call: Spec,
+    levels: Sequence[Levels],
+    operands: Sequence[Array | None],
+    cotangents: Sequence[Array | None],
+) -> Cotangents:
+    """Transposes a call by its `deftranspose` rule."""
+    wanted = [index for index, operand in enumerate(operands) if operand is None]
+    one_item = functools.partial(Transposed.covering(call, wanted).pick, wanted)
+    return pull_back(call, one_item, levels, operands, cotangents, not call.effects)
 
 
-def _group_with(call: "Call", wanted: Sequence[int]) -> tuple[int, ...]:
-    for group in call.linear_groups():
-        if set(wanted) <= set(group):
-            return group
-    names = tuple(call.signature.arguments[index].name for index in wanted)
-    wrt = repr(names if len(names) > 1 else names[0])
-    raise MissingRule(
-        f"{call.title} has no transpose with respect to {wrt}. If it is linear in that, add"
-        f" {call.title}.deftranspose(rule, wrt={wrt})"
-    )
+class _Operands(NamedTuple, Generic[T]):
+    others: tuple[T, ...]  # The call's operands outside the group.
+    cotangents: tuple[T, ...]  # Those of the call's differentiable results.
 
 
 @dataclass(frozen=True, repr=False)
 class Transposed(Function):
-    """Takes the call's operands outside `group`, then its cotangents; gives those of `group`."""
+    """The transpose of a call in one group of its operands. It gives their cotangents."""
 
-    call: "Call"
-    group: tuple[int, ...]
+    call: Spec
+    group: Group
+
+    @classmethod
+    def covering(cls, call: Spec, wanted: Sequence[int]) -> "Transposed":
+        for group in call.linear_groups():
+            if set(wanted) <= set(group):
+                return cls(call, group)
+        names = tuple(call.signature.arguments[index].name for index in wanted)
+        wrt = repr(names if len(names) > 1 else names[0])
+        raise MissingRule(
+            f"{call.title} has no transpose with respect to {wrt}. If it is linear in that, add"
+            f" {call.title}.deftranspose(rule, wrt={wrt})",
+            call.title,
+        )
 
     @property
     def title(self) -> str:
@@ -124,74 +129,81 @@ class Transposed(Function):
     def _others(self) -> Mask:
         return tuple(index not in self.group for index in range(len(self.call.operands)))
 
-    @cached_property
-    def _cotangents(self) -> tuple[Type, ...]:
-        return only(self.call.differentiable, self.call.results)
+    @property
+    def operands(self) -> tuple[ArrayType, ...]:
+        call = self.call
+        return only(self._others, call.operands) + only(call.differentiable, call.results)
 
     @property
-    def operands(self) -> tuple[Type, ...]:
-        return only(self._others, self.call.operands) + self._cotangents
-
-    @property
-    def results(self) -> tuple[Type, ...]:
+    def results(self) -> tuple[ArrayType, ...]:
         return tuple(self.call.operands[index] for index in self.group)
 
     @cached_property
-    def effects(self) -> frozenset[Any]:
-        return frozenset(trace(self.title, self.item, self.operands).effects)
+    def effects(self) -> frozenset[Effect]:
+        return frozenset(trace(self.title, self.one_item, self.operands).effects)
 
     @property
-    def twin(self) -> ItemFunction | None:
-        twin = self.call.twin
-        if twin is None:
+    def reference(self) -> ItemFunction | None:
+        reference = self.call.reference
+        if reference is None:
             return None
-        reverse = vjp_of(twin, tuple(not other for other in self._others))
+        reverse = vjp_of(reference, inverted(self._others))
 
-        def transposed(*operands: Any) -> list[Any]:
-            values, cotangents = self._split(operands, list(map(zeros, self.call.operands)))
-            found = reverse.backward(reverse.forward(*values)[1], cotangents)
-            return [found[sorted(self.group).index(index)] for index in self.group]
+        def transposed(*operands: Array) -> list[Array]:
+            others, cotangents = self.split_operands(operands)
+            point = replaced(map(zeros, self.call.operands), self._others, others)
+            found = reverse.backward(reverse.forward(*point)[1], cotangents)
+            return filled([found[sorted(self.group).index(i)] for i in self.group], self.results)
 
         return transposed
 
     def __repr__(self) -> str:
         return f"transpose({self.call!r})"
 
-    def apply(self, values: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
-        """Binds one item, given a value for each operand of the call outside `group`."""
-        return self(*only(self._others, values), *filled(cotangents, self._cotangents))
+    def split_operands(self, operands: Sequence[T]) -> _Operands[T]:
+        return _Operands(*parts(operands, sum(self._others)))
 
-    def item(self, *operands: Any) -> Sequence[Any]:
-        return rules.transpose(self.call, self.group, *self._split(operands, self.call.operands))
+    def pick(
+        self,
+        wanted: Sequence[int],
+        values: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+    ) -> list[Array]:
+        """Binds one item at the call's operands `values`, and gives the `wanted` cotangents."""
+        found = self(*filled([*only(self._others, values), *cotangents], self.operands))
+        return [found[self.group.index(index)] for index in wanted]
 
-    def linear_groups(self) -> Sequence[tuple[int, ...]]:
+    def one_item(self, *operands: Array) -> Sequence[Array]:
+        others, cotangents = self.split_operands(operands)
+        arguments = replaced(self.call.operands, self._others, others)
+        return user_rules.transpose(self.call, self.group, arguments, cotangents)
+
+    def linear_groups(self) -> Sequence[Group]:
         places = only(self._others, range(len(self._others)))
         others = [group for group in self.call.linear_groups() if group != self.group]
-        own = tuple(range(len(places), len(self.operands)))
+        own = self.split_operands(range(len(self.operands))).cotangents
         return [own, *(tuple(map(places.index, group)) for group in others)]
 
     def transpose(
-        self, axes: Sequence[Axes], operands: Sequence[Any], linear: Mask, cotangents: Sequence[Any]
-    ) -> list[Any]:
-        places = only(self._others, range(len(self._others)))
-        wanted = only(linear[: len(places)], places)
-        if wanted and any(linear[len(places) :]):
-            return super().transpose(axes, operands, linear, cotangents)
+        self,
+        levels: Sequence[Levels],
+        operands: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+    ) -> Cotangents:
+        """In the cotangents this gives the call back, and in another group that one's transpose."""
+        linear = self.split_operands(inverted(present(operands)))
+        wanted = only(linear.others, only(self._others, range(len(self._others))))
+        if wanted and any(linear.cotangents):
+            return super().transpose(levels, operands, cotangents)
 
-        def item(operands: list[Any], cotangents: list[Any]) -> Sequence[Any]:
-            values, own = self._split(operands, self.call.operands)
+        def one_item(operands: list[Array | None], cotangents: Cotangents) -> Sequence[Array]:
+            others, own = self.split_operands(operands)
+            values = scattered(self._others, others)
             for index, value in zip(self.group, filled(cotangents, self.results), strict=True):
                 values[index] = value
-            if not wanted:
-                results = only(self.call.differentiable, self.call(*values))
-                return only(linear[len(places) :], results)
-            group = _group_with(self.call, wanted)
-            found = Transposed(self.call, group).apply(values, own)
-            return [found[group.index(index)] for index in wanted]
+            if wanted:
+                return Transposed.covering(self.call, wanted).pick(wanted, values, own)
+            results = only(self.call.differentiable, self.call(*without_gaps(values)))
+            return only(linear.cotangents, results)
 
-        return pull_back(self, item, axes, operands, linear, cotangents, not self.effects)
-
-    def _split(self, operands: Sequence[Any], gaps: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """The call's operands, with `gaps` in place of the group, and its cotangents."""
-        count = sum(self._others)
-        return replaced(gaps, self._others, operands[:count]), list(operands[count:])
+        return pull_back(self, one_item, levels, operands, cotangents, not self.effects)

@@ -1,31 +1,26 @@
 """The public face of a kernel: call it, and attach rules to it."""
 
-import dataclasses
 import functools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn, Self, TypeVar, overload
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxsplice import _jax
+from jaxsplice._core.definition import Definition, JvpRule, Rule, TransposeRule, VjpRule
+from jaxsplice._core.spec import Receiver
 from jaxsplice._errors import Error, SignatureError
+from jaxsplice._jax.features import OPS
+from jaxsplice._jax.traces import at_top_level
 from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops.arguments import call_op
-from jaxsplice._ops.call import Call
-from jaxsplice._ops.definition import (
-    Definition,
-    JvpRule,
-    Receiver,
-    Rule,
-    TransposeRule,
-    VjpRule,
-)
-from jaxsplice._ops.items import Axes
-from jaxsplice._signature import Kind, Statics, bind_arguments, bind_statics
+from jaxsplice._ops.eager import compile_calls
+from jaxsplice._signature import Kind, bind_arguments, bind_statics
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64
+
+F = TypeVar("F", bound=Rule)
+Names = str | Sequence[str] | None
 
 _NARROW = frozenset(numpy for numpy, dtype in BY_NUMPY.items() if dtype not in NEEDS_X64)
 
@@ -49,13 +44,14 @@ class Op:
 
     __module__ = "jaxsplice"
 
-    def __init__(self, kernel: Kernel, jit: Callable[..., Any] = jax.jit) -> None:
+    def __init__(self, kernel: Kernel) -> None:
         if not isinstance(kernel, Kernel):
             raise Error("make an op with js.native, js.host, js.extern or js.load")
+        OPS.require()
         signature = kernel.signature
         self._signature = signature
         self._definition = Definition(kernel)
-        self._eager = _compile(self._definition, jit)
+        self._eager = compile_calls(self._definition)
         self._arity = len(signature.arguments)
         required = any(static.default is None for static in signature.statics)
         self._defaults = None if required else bind_statics(signature.title, signature.statics, {})
@@ -67,46 +63,52 @@ class Op:
     def __repr__(self) -> str:
         return f"<jaxsplice.Op {self._signature}>"
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
+    def __call__(self, /, *args: object, **keywords: object) -> Any:
         receiver, args, handle = self._split_instance(args)
         statics = self._defaults
         if keywords or statics is None or len(args) != self._arity:
             args, statics = bind_arguments(self._signature, args, keywords)
-        if _jax.at_top_level():
+        if at_top_level():
             for value in args:
-                if type(value) is not _jax.ArrayImpl and not self._survives_jit(value):
+                if not isinstance(value, Array) and not self._survives_jit(value):
                     break
             else:
                 return self._eager(statics, receiver, *args, *handle)
         return call_op(self._definition, statics, receiver, args + handle)
 
     def _split_instance(
-        self, args: tuple[Any, ...]
-    ) -> tuple[Any, tuple[Any, ...], tuple[Any, ...]]:
+        self, args: tuple[object, ...]
+    ) -> tuple[Receiver | None, tuple[object, ...], tuple[object, ...]]:
         """A method's receiver, the other arguments, and a tuple with its handle's array."""
         return None, args, ()
 
-    def _survives_jit(self, value: Any) -> bool:
+    def _survives_jit(self, value: object) -> bool:
         """Whether the checks still see `value` as it was, after jit has made it an array."""
         if type(value) is np.ndarray or isinstance(value, np.generic):
             return value.dtype in (BY_NUMPY if jax.config.jax_enable_x64 else _NARROW)
         return type(value) is float or (type(value) is int and value in self._small_ints)
 
-    def __copy__(self) -> "Op":
+    def __copy__(self) -> Self:
         return self
 
-    def __deepcopy__(self, memo: Any) -> "Op":
+    def __deepcopy__(self, memo: object) -> Self:
         return self  # As for a function.
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise Error(
             f"{self.__qualname__} cannot be pickled. Make the op again in the other process, or"
             " ship its library with js.save"
         )
 
+    @overload
+    def defjvp(self, rule: F, *, batched: bool = False, symbolic_zeros: bool = False) -> F: ...
+    @overload
+    def defjvp(
+        self, rule: None = None, *, batched: bool = False, symbolic_zeros: bool = False
+    ) -> Callable[[F], F]: ...
     def defjvp(
         self, rule: Rule | None = None, *, batched: bool = False, symbolic_zeros: bool = False
-    ) -> Any:
+    ) -> Rule:
         """Attaches `rule(primals, tangents) -> (out, tangent_out)`, as `jax.custom_jvp` does.
 
         If JAX can transpose the rule, reverse mode follows. With `batched=True`, tangents have one
@@ -120,7 +122,7 @@ class Op:
         """
         if rule is None:
             return functools.partial(self.defjvp, batched=batched, symbolic_zeros=symbolic_zeros)
-        self._attach([rule], lambda _: {"jvp": JvpRule(rule, batched, symbolic_zeros)})
+        self._definition.jvp.set(JvpRule(self._checked(rule), batched, symbolic_zeros))
         return rule
 
     def defvjp(self, fwd: Rule, bwd: Rule, *, symbolic_zeros: bool = False) -> None:
@@ -134,9 +136,13 @@ class Op:
             >>> print(jax.grad(sin)(0.0))
             1.0
         """
-        self._attach([fwd, bwd], lambda _: {"vjp": VjpRule(fwd, bwd, symbolic_zeros)})
+        self._definition.vjp.set(VjpRule(self._checked(fwd), self._checked(bwd), symbolic_zeros))
 
-    def deftranspose(self, rule: Rule | None = None, wrt: str | Sequence[str] | None = None) -> Any:
+    @overload
+    def deftranspose(self, rule: F, wrt: Names = None) -> F: ...
+    @overload
+    def deftranspose(self, rule: None = None, wrt: Names = None) -> Callable[[F], F]: ...
+    def deftranspose(self, rule: Rule | None = None, wrt: Names = None) -> Rule:
         """Declares the op linear in `wrt`, with `rule(cotangent, *arguments)` as its transpose.
 
         The linear arguments arrive as `jax.ShapeDtypeStruct`. A tuple of names is jointly linear,
@@ -152,21 +158,18 @@ class Op:
         group = self._linear_arguments(wrt)
         if rule is None:
             return functools.partial(self.deftranspose, wrt=wrt)
-        new = TransposeRule(rule, returns_tuple=not isinstance(wrt, str | None))
-
-        def change(rules: Any) -> dict[str, Any]:
-            kept = {old: each for old, each in rules.transposes.items() if set(old) != set(group)}
-            if any(set(old) & set(group) for old in kept):
-                raise SignatureError(
-                    f"{self.__qualname__}: wrt={wrt!r} overlaps an earlier deftranspose; an"
-                    " argument can be in only one"
-                )
-            return {"transposes": {**kept, group: new}}
-
-        self._attach([rule], change)
+        new = TransposeRule(self._checked(rule), returns_tuple=not isinstance(wrt, str | None))
+        known = self._definition.transposes
+        kept = {old: each for old, each in known.peek.items() if set(old) != set(group)}
+        if any(set(old) & set(group) for old in kept):
+            raise SignatureError(
+                f"{self.__qualname__}: wrt={wrt!r} overlaps an earlier deftranspose; an argument"
+                " can be in only one"
+            )
+        known.set({**kept, group: new})
         return rule
 
-    def def_vmap(self, rule: Rule) -> Rule:
+    def def_vmap(self, rule: F) -> F:
         """Attaches `rule(axis_size, in_batched, *args) -> (out, out_batched)`.
 
         It serves vmap and implicit batch axes. Inside it, the op batches in its default way.
@@ -177,11 +180,11 @@ class Op:
             >>> print(norm(jnp.array([[3.0, 4.0], [0.0, 1.0]])))
             [5. 1.]
         """
-        self._attach([rule], lambda _: {"vmap": rule})
+        self._definition.vmap.set(self._checked(rule))
         return rule
 
-    def defreference(self, fn: Rule) -> Rule:
-        """Attaches a pure-JAX twin of one item.
+    def defreference(self, fn: F) -> F:
+        """Attaches a reference: the same function of one item, in pure JAX.
 
         It runs on platforms that have no kernel, and supplies the derivatives that have no rule.
 
@@ -191,25 +194,24 @@ class Op:
             >>> print(jax.grad(tanh)(0.0))
             1.0
         """
-        self._attach([fn], lambda _: {"reference": fn})
+        self._definition.reference.set(self._checked(fn))
         return fn
 
-    def _attach(self, functions: Sequence[Rule], change: Callable[[Any], dict[str, Any]]) -> None:
-        for function in functions:
-            if not callable(function):
-                raise SignatureError(
-                    f"{self.__qualname__}: a rule is a function, not {type(function).__name__}"
-                )
-        self._definition.attach(change)
+    def _checked(self, rule: F) -> F:
+        if not callable(rule):
+            raise SignatureError(
+                f"{self.__qualname__}: a rule is a function, not {type(rule).__name__}"
+            )
+        return rule
 
-    def _linear_arguments(self, wrt: str | Sequence[str] | None) -> tuple[int, ...]:
+    def _linear_arguments(self, wrt: Names) -> tuple[int, ...]:
         signature = self._signature
         inexact = {
             argument.name: index
             for index, argument in enumerate(signature.arguments)
             if any(signature.dtype(argument, v).kind >= Kind.FLOAT for v in signature.variants())
         }
-        names: list[Any] = (
+        names: Sequence[object] = (
             list(inexact) if wrt is None else list(wrt) if isinstance(wrt, tuple | list) else [wrt]
         )
         unclear = wrt is None and len(names) > 1
@@ -218,48 +220,13 @@ class Op:
                 f"{signature.title}: wrt= must name the arguments in which the op is linear, from"
                 f" {tuple(inexact)}; got {wrt!r}"
             )
-        return tuple(inexact[name] for name in names)
-
-
-def _compile(definition: Definition, jit: Callable[..., Any]) -> Callable[..., Any]:
-    """An eager call costs 10 µs through jit, and 75 µs without. No rule is hidden by that cache:
-    calls under a transformation do not use it.
-    """
-    weak = weakref.proxy(definition)
-
-    def checked(statics: Statics, receiver: Receiver | None, *operands: Any) -> Any:
-        return call_op(weak, statics, receiver, operands)
-
-    def bound(call: Call, axes: tuple[Axes, ...], *operands: Any) -> list[Any]:
-        # JAX keeps static arguments for long, and caches the kernel for as long as the bound call.
-        return dataclasses.replace(call).bind(axes, operands)
-
-    for function in (checked, bound):
-        function.__name__ = function.__qualname__ = definition.kernel.signature.title
-    compiled = jit(bound, static_argnums=(0, 1))
-
-    def evaluate(call: Call, axes: tuple[Axes, ...], operands: Sequence[Any]) -> list[Any]:
-        # On finding a NaN, jit would run its function without jit, and so come back here.
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            results: list[Any] = compiled(
-                dataclasses.replace(call, definition=weak), axes, *operands
-            )
-        for name, debugging, test in (
-            ("nan", jax.debug_nans.value, jnp.isnan),
-            ("inf", jax.debug_infs.value, jnp.isinf),
-        ):
-            if debugging and any(test(result).any() for result in results):
-                raise FloatingPointError(f"invalid value ({name}) encountered in {call.title}")
-        return results
-
-    definition.evaluate = evaluate
-    return jit(checked, static_argnums=(0, 1))
+        return tuple(inexact[str(name)] for name in names)
 
 
 def _safe_ints(kernel: Kernel) -> range:
     """The Python ints that fit every integer argument, and jit's own 32 bits."""
     signature = kernel.signature
     dtypes = {signature.dtype(a, v) for a in signature.arguments for v in signature.variants()}
-    integers: list[Any] = [np.int32, *(d.value for d in dtypes if d.kind is Kind.INTEGER)]
+    integers = [np.dtype(np.int32), *(d.value for d in dtypes if d.kind is Kind.INTEGER)]
     limits = [np.iinfo(each) for each in integers]
     return range(max(each.min for each in limits), min(each.max for each in limits) + 1)

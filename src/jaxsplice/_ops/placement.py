@@ -1,22 +1,19 @@
 """Which object a method call reaches inside shard_map."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
-from jaxsplice import _jax
+from jaxsplice._core import avals
+from jaxsplice._core.spec import Spec
 from jaxsplice._errors import Error
+from jaxsplice._jax import meshes
 from jaxsplice._kernels.kernel import Access
-from jaxsplice._ops import sharding
-from jaxsplice._ops.definition import Receiver
-
-if TYPE_CHECKING:
-    from jaxsplice._ops.call import Call
 
 
-def admit(call: "Call", operands: Sequence[Any]) -> Sequence[Any]:
+def admit(call: Spec, operands: Sequence[Array]) -> Sequence[Array]:
     """Refuses a method call that has no one object to go to, and marks a handle that varies."""
     if call.receiver is None:
         return operands
@@ -34,9 +31,9 @@ def admit(call: "Call", operands: Sequence[Any]) -> Sequence[Any]:
             f" order. Give each its own with {cure}, or write outside shard_map"
         )
     for name in copies(call):
-        if not _jax.check_vma.value:
+        if not meshes.tracks_varying_axes():
             reason, first = "cannot be checked", "Pass check_vma=True"
-        elif any(name in jax.typeof(x).manual_axis_type.varying for x in operands):
+        elif name in avals.varying_axes(map(jax.typeof, operands)):
             reason, first = "differ", "Combine them first, as with jax.lax.psum"
         else:
             continue
@@ -45,10 +42,11 @@ def admit(call: "Call", operands: Sequence[Any]) -> Sequence[Any]:
             f" the same arguments, but these {reason}. {first}, or give each device its own object"
             f" with {cure}"
         )
-    return [*operands[:-1], sharding.vary(operands[-1], own)]
+    arguments, (handle,) = call.split_operands(operands)
+    return [*arguments, avals.vary(handle, own)]
 
 
-def copies(call: "Call") -> tuple[Any, ...]:
+def copies(call: Spec) -> tuple[str, ...]:
     """The axes of the enclosing shard_map along which devices make the same write."""
     if call.receiver is None or call.kernel.access is not Access.WRITE:
         return ()
@@ -56,17 +54,19 @@ def copies(call: "Call") -> tuple[Any, ...]:
     return tuple(name for name, size in _held().items() if name not in own and size > 1)
 
 
-def _held() -> dict[Any, int]:
+def _held() -> dict[str, int]:
+    """The axes of the enclosing shard_map, with their sizes."""
     mesh = jax.sharding.get_abstract_mesh()
     return {name: mesh.shape[name] for name in mesh.manual_axes}
 
 
-def local_id(receiver: Receiver, handle: Any) -> Any:
-    """The id of this device's object. It agrees with `id_at`."""
-    if not receiver.mesh_axes:
-        return handle
-    index = jax.lax.axis_index(tuple(name for name, _ in receiver.mesh_axes))
-    return handle ^ jnp.pad((index + 1).astype(handle.dtype)[None], (handle.size - 1, 0))
+def with_local_id(call: Spec, operands: Sequence[Array]) -> Sequence[Array]:
+    """The operands, with the id of this device's own object as the handle. See `id_at`."""
+    if call.receiver is None or not call.receiver.mesh_axes:
+        return operands
+    arguments, (base,) = call.split_operands(operands)
+    index = jax.lax.axis_index(tuple(name for name, _ in call.receiver.mesh_axes))
+    return [*arguments, base ^ jnp.pad((index + 1).astype(base.dtype)[None], (base.size - 1, 0))]
 
 
 def id_at(base: tuple[int, ...], index: int) -> tuple[int, ...]:
@@ -74,5 +74,5 @@ def id_at(base: tuple[int, ...], index: int) -> tuple[int, ...]:
     return (*base[:-1], base[-1] ^ (index + 1))
 
 
-def _spelled(axes: dict[Any, int]) -> str:
+def _spelled(axes: dict[str, int]) -> str:
     return repr(tuple(axes) if len(axes) > 1 else next(iter(axes)))

@@ -8,7 +8,6 @@ tests so:
 """
 
 import ctypes
-import functools
 import hashlib
 import os
 import shlex
@@ -18,13 +17,13 @@ import tempfile
 from pathlib import Path
 
 import jax
-from jax.interpreters import mlir
+import pytest
+from support import lower_for
 
 from jaxsplice import _runtime
 from jaxsplice._build import cuda_toolchain
 from jaxsplice._kernels import handlers
-from jaxsplice._ops.call import Call
-from jaxsplice._state import cuda
+from jaxsplice._resources import cuda
 
 HERE = Path(__file__).parent
 SOURCES = [HERE / name for name in ("backend.cc", "blocks.cc", "driver.cc")]
@@ -86,8 +85,5 @@ def pytest_sessionstart():
     register(0, handlers.CUDA, _runtime.execute_cuda)
     register(1, handlers.CUDA_CAPTURABLE, _runtime.execute_cuda_capturable)
     register(2, handlers.FENCE, _runtime.fence_cuda)
-    run_on = Call._run_on
-    Call._run_on = lambda call, _, *rest: run_on(call, "cuda", *rest)
-    tap = sys.modules["jaxsplice._state.tap"]
-    mlir.register_lowering(tap._tap_p, functools.partial(tap._lower, "cuda"), "cpu")
+    lower_for(pytest.MonkeyPatch(), "cuda")
     cuda.is_gpu = lambda device: True

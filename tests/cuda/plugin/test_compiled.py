@@ -51,7 +51,7 @@ def calls(text):
 
 def test_the_compiler_looks_handlers_up():
     x = array(4)
-    with pytest.raises(Exception, match="jaxsplice_absent"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jaxsplice_absent"):
         compiled(jax.ffi.ffi_call("jaxsplice_absent", x), x)
 
 
@@ -112,7 +112,7 @@ def test_taps_keep_their_order_and_copy_nothing():
 @pytest.mark.parametrize("count", [1, 2])
 def test_methods_in_a_loop_and_a_tap_on_shards(count, monkeypatch):
     # The shield is an unused callback, which JAX takes only for a device that is present.
-    monkeypatch.setattr(js._jax, "shield_from_cache", lambda context: None)
+    monkeypatch.setattr(js._jax.mlir.Context, "shield_from_cache", lambda context: None)
     sums = (
         launchers()
         .Sums._receiver_for({"n": 4})

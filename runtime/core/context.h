@@ -1,0 +1,30 @@
+// The JsContext that a native kernel receives on the CPU.
+#pragma once
+
+#include <atomic>
+#include <string>
+
+#include "core/xla.h"
+#include "jaxsplice/abi.h"
+
+namespace jaxsplice {
+
+class Context : public JsContext {
+ public:
+  explicit Context(Xla xla);
+  Context(const Context&) = delete;
+
+  static Context& of(JsContext* context) { return *static_cast<Context*>(context); }
+  const Xla& xla() const { return xla_; }
+  // Throws what the kernel reported. Call it once every thread has left the kernel.
+  [[noreturn]] void throw_failure() const;
+
+ private:
+  static void record(JsContext* context, const char* type, const char* message);
+
+  Xla xla_;
+  std::atomic<bool> failed_{false};
+  std::string failure_;
+};
+
+}  // namespace jaxsplice

@@ -1,0 +1,128 @@
+// Kernels, the registry that finds them by key, and the places in a program that call them.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "core/xla.h"
+#include "jaxsplice/abi.h"
+
+namespace jaxsplice {
+
+// One array argument or result, as its signature declares it.
+struct ArraySpec {
+  int32_t core_rank;
+  int32_t itemsize;
+  bool takes_batch;  // Declared with `...`.
+  int32_t in_place;  // For a result, the argument that it updates, or -1.
+};
+
+// What a kernel does to the object whose handle follows its arguments.
+enum class Access { kNone, kRead, kWrite };
+
+// A custom call's operands are the arguments, then a method's handle; its results are the declared
+// ones. Any further operand or result, such as a token, is there only to order the call.
+// Every argument and result has the same number of batch axes, of size 1 where it is shared.
+struct Layout {
+  Layout(std::vector<ArraySpec> arguments, std::vector<ArraySpec> results, Access access);
+
+  // An entry of JsCall::arrays, and the buffer behind it.
+  struct Array {
+    ArraySpec spec;
+    bool is_result;
+    int32_t index;
+  };
+
+  std::vector<ArraySpec> arguments, results;
+  Access access;
+  std::vector<Array> arrays;
+  bool takes_batch = false;
+  bool in_place = false;
+};
+
+struct Call;
+
+// What a kind of kernel remembers of one place that calls it.
+struct SiteState {
+  virtual ~SiteState() = default;
+};
+
+// A function that the runtime can run over a batch: compiled for the CPU or a GPU, or in Python.
+class Kernel {
+ public:
+  explicit Kernel(Layout layout) : layout(std::move(layout)) {}
+  virtual ~Kernel() = default;
+  // Runs every item, or throws Failure.
+  virtual void run(const Call& call) const = 0;
+  virtual std::unique_ptr<SiteState> new_site_state() const { return nullptr; }
+
+  const Layout layout;
+};
+
+// Keeps a kernel registered.
+struct Registration {
+  std::shared_ptr<Kernel> kernel;
+};
+
+// The registry does not own a kernel: its op does, and so does each compiled program that calls it.
+Registration register_kernel(const std::string& key, std::shared_ptr<Kernel> kernel);
+std::shared_ptr<Kernel> find_kernel(std::string_view key);
+
+// Static values, decoded from the text that `encode_statics` writes in Python.
+class Statics {
+ public:
+  explicit Statics(std::string_view encoded);
+  Statics(const Statics&) = delete;
+  const JsStatic* data() const { return values_.data(); }
+
+ private:
+  std::string text_;
+  std::vector<JsStatic> values_;
+};
+
+// One custom call in a compiled program. XLA owns it, so the kernel outlives queued work.
+struct Site {
+  // Reads the call's attributes. Throws Failure if this process does not have the kernel.
+  explicit Site(const Xla& xla);
+
+  std::string name;
+  std::shared_ptr<Kernel> kernel;
+  Statics statics;
+  // With `...`: how many leading batch axes are looped over, because a shared argument has them.
+  int32_t loops;
+  std::string object_type;  // For a method: its class and sizes.
+
+  // What an item took when last timed, or a negative number. It decides whether to use threads.
+  mutable std::atomic<float> nanoseconds_per_item{-1};
+  mutable std::atomic<uint32_t> untimed_calls{0};
+  std::unique_ptr<SiteState> state;
+};
+
+// One run of a site, with its buffers.
+struct Call {
+  const Site& site;
+  Xla xla;
+  XLA_FFI_Buffer* const* arguments;
+  XLA_FFI_Buffer* const* results;
+  void* self = nullptr;
+
+  const XLA_FFI_Buffer& buffer(const Layout::Array& array) const {
+    return *(array.is_result ? results : arguments)[array.index];
+  }
+};
+
+inline int64_t product(const int64_t* begin, const int64_t* end) {
+  int64_t total = 1;
+  for (; begin != end; ++begin) total *= *begin;
+  return total;
+}
+
+inline size_t bytes_of(const XLA_FFI_Buffer& buffer, const ArraySpec& spec) {
+  return product(buffer.dims, buffer.dims + buffer.rank) * spec.itemsize;
+}
+
+}  // namespace jaxsplice

@@ -1,0 +1,91 @@
+#include "cpu/handlers.h"
+
+#include <cstring>
+
+#include "core/objects.h"
+#include "cpu/fence.h"
+
+namespace jaxsplice {
+namespace {
+
+// XLA gives an in-place result its argument's buffer, but does not promise to.
+void fill_in_place_results(const Call& call, const Layout& layout) {
+  for (size_t i = 0; i < layout.results.size(); ++i) {
+    const ArraySpec& spec = layout.results[i];
+    if (spec.in_place < 0) continue;
+    const XLA_FFI_Buffer &from = *call.arguments[spec.in_place], &to = *call.results[i];
+    const int64_t bytes = product(to.dims, to.dims + to.rank) * spec.itemsize;
+    if (from.data != to.data && bytes > 0) std::memcpy(to.data, from.data, bytes);
+  }
+}
+
+}  // namespace
+
+XLA_FFI_TypeId site_type_id{0};
+XLA_FFI_TypeInfo site_type_info{XLA_FFI_TypeInfo_STRUCT_SIZE, nullptr,
+                                [](void* site) { delete static_cast<Site*>(site); }};
+
+XLA_FFI_Error* report_exception(const Xla& xla) noexcept {
+  try {
+    std::string message(xla.attribute("op"));
+    try {
+      throw;
+    } catch (const std::exception& error) {
+      message.append(": ").append(error.what());
+    } catch (...) {
+      message.append(": unknown C++ exception");
+    }
+    return xla.error(message);
+  } catch (...) {
+    return xla.error("out of memory");
+  }
+}
+
+void run_on_host(Call call) {
+  const Kernel& kernel = *call.site.kernel;
+  const Layout& layout = kernel.layout;
+  if (layout.in_place) fill_in_place_results(call, layout);
+  if (layout.access == Access::kNone) return kernel.run(call);
+  ObjectId id;
+  std::memcpy(id.data(), call.arguments[layout.arguments.size()]->data, sizeof id);
+  const ObjectLock object(id, call.site.object_type, layout.access);
+  call.self = object.self();
+  kernel.run(call);
+}
+
+XLA_FFI_Error* instantiate_cpu(XLA_FFI_CallFrame* frame) noexcept {
+  if (describe_handler(frame, 0, site_type_id)) return nullptr;
+  const Xla xla(frame);
+  try {
+    auto site = std::make_unique<Site>(xla);
+    JS_XLA_ARGS(State_Set, args);
+    args.ctx = frame->ctx;
+    args.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
+    args.type_id = &site_type_id;
+    args.state = site.get();
+    XLA_FFI_Error* error = frame->api->XLA_FFI_State_Set(&args);
+    if (error == nullptr) site.release();
+    return error;
+  } catch (...) {
+    return report_exception(xla);
+  }
+}
+
+XLA_FFI_Error* execute_cpu(XLA_FFI_CallFrame* frame) noexcept {
+  if (describe_handler(frame, 0, XLA_FFI_TypeId{0})) return nullptr;
+  JS_XLA_ARGS(State_Get, args);
+  args.ctx = frame->ctx;
+  args.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
+  args.type_id = &site_type_id;
+  if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
+  try {
+    run_on_host({*static_cast<const Site*>(args.state), Xla(frame),
+                 reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
+                 reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)});
+    return nullptr;
+  } catch (...) {
+    return defer_exception(frame) ? nullptr : report_exception(Xla(frame));
+  }
+}
+
+}  // namespace jaxsplice

@@ -1,0 +1,101 @@
+#include "cuda/handlers.h"
+
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "core/failure.h"
+#include "cpu/handlers.h"
+#include "cpu/native.h"
+#include "cuda/fence.h"
+#include "cuda/kernel.h"
+#include "cuda/staging.h"
+#include "python/interpreter.h"
+
+namespace jaxsplice::cuda {
+namespace {
+
+PyObject* resolver = nullptr;
+
+void resolve(std::string_view key) {
+  if (resolver == nullptr || find_kernel(key)) return;
+  const HostScope python;
+  const nb::object text = nb::steal(PyUnicode_DecodeUTF8(key.data(), key.size(), "replace"));
+  const nb::object problem = nb::steal(text ? PyObject_CallOneArg(resolver, text.ptr()) : nullptr);
+  const char* message = problem ? PyUnicode_AsUTF8(problem.ptr()) : nullptr;
+  PyErr_Clear();
+  if (message && *message) throw Failure(message);
+}
+
+std::string_view text_of(const XLA_FFI_Attrs& attributes, int64_t i) {
+  if (attributes.types[i] != XLA_FFI_AttrType_STRING) return {};
+  const auto* text = static_cast<const XLA_FFI_ByteSpan*>(attributes.attrs[i]);
+  return {text->ptr, text->len};
+}
+
+std::string_view name_of(const XLA_FFI_Attrs& attributes, int64_t i) {
+  return {attributes.names[i]->ptr, attributes.names[i]->len};
+}
+
+// A Site, and the attributes that it was made from.
+struct Entry {
+  explicit Entry(const Xla& xla)
+      : site(xla), on_device(dynamic_cast<const DeviceKernel*>(site.kernel.get()) != nullptr) {
+    const XLA_FFI_Attrs& given = xla.frame()->attrs;
+    for (int64_t i = 0; i < given.size; ++i) {
+      attributes.emplace_back(name_of(given, i), text_of(given, i));
+    }
+  }
+
+  bool matches(const XLA_FFI_Attrs& given) const {
+    if (given.size != static_cast<int64_t>(attributes.size())) return false;
+    for (int64_t i = 0; i < given.size; ++i) {
+      const auto& [name, text] = attributes[i];
+      if (name != name_of(given, i) || text != text_of(given, i)) return false;
+    }
+    return true;
+  }
+
+  Site site;
+  bool on_device;
+  std::vector<std::pair<std::string, std::string>> attributes;
+};
+
+// The attributes' address only picks the slot: another program may get it once this one is freed.
+std::shared_ptr<const Entry> find_entry(const Xla& xla) {
+  thread_local std::array<std::shared_ptr<const Entry>, 256> recent;
+  const XLA_FFI_Attrs& attributes = xla.frame()->attrs;
+  auto& slot = recent[reinterpret_cast<uintptr_t>(attributes.attrs) * 0x9e3779b97f4a7c15u >> 56];
+  if (slot && slot->matches(attributes)) return slot;
+  resolve(xla.attribute("key"));
+  auto entry = std::make_shared<const Entry>(xla);
+  // Compiled code is never unloaded, but a Python function must not outlive its programs.
+  if (entry->on_device || dynamic_cast<const NativeKernel*>(entry->site.kernel.get())) slot = entry;
+  return entry;
+}
+
+XLA_FFI_Error* handle(XLA_FFI_CallFrame* frame, XLA_FFI_Handler_Traits traits) noexcept {
+  if (describe_handler(frame, traits, XLA_FFI_TypeId{0})) return nullptr;
+  const Xla xla(frame);
+  try {
+    const auto entry = find_entry(xla);
+    const Call call{entry->site, xla, reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
+                    reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)};
+    entry->on_device ? entry->site.kernel->run(call) : run_staged(call, stream_of(xla));
+    return nullptr;
+  } catch (...) {
+    return cuda::defer_exception(frame) ? nullptr : report_exception(xla);
+  }
+}
+
+}  // namespace
+
+XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) noexcept { return handle(frame, 0); }
+
+XLA_FFI_Error* execute_capturable(XLA_FFI_CallFrame* frame) noexcept {
+  return handle(frame, XLA_FFI_HANDLER_TRAITS_COMMAND_BUFFER_COMPATIBLE);
+}
+
+void set_resolver(PyObject* resolve) { Py_XSETREF(resolver, Py_NewRef(resolve)); }
+
+}  // namespace jaxsplice::cuda

@@ -1,0 +1,76 @@
+#include "cuda/module.h"
+
+#include <nanobind/stl/string.h>
+
+#include "core/failure.h"
+#include "cuda/fence.h"
+#include "cuda/handlers.h"
+#include "cuda/kernel.h"
+#include "cuda/objects.h"
+
+namespace nb = nanobind;
+
+namespace jaxsplice::cuda {
+namespace {
+
+template <class Body>
+auto without_gil(Body body) {
+  const nb::gil_scoped_release released;
+  try {
+    return body();
+  } catch (const Failure& failure) {
+    throw std::runtime_error(printable(failure.what()));
+  }
+}
+
+JsKernel kernel_at(uintptr_t address) { return reinterpret_cast<JsKernel>(address); }
+
+}  // namespace
+
+void define(nb::module_& m) {
+  using namespace nb::literals;
+  m.attr("execute_cuda") = nb::capsule(reinterpret_cast<void*>(execute));
+  m.attr("execute_cuda_capturable") = nb::capsule(reinterpret_cast<void*>(execute_capturable));
+  m.attr("fence_cuda") = nb::capsule(reinterpret_cast<void*>(fence));
+  m.def(
+      "set_cuda_resolver",
+      [](nb::typed<nb::callable, std::string(std::string)> resolve) {
+        set_resolver(resolve.ptr());
+      },
+      "resolve"_a,
+      "Sets the function that loads the device code for a key, or says why it cannot.");
+
+  m.def(
+      "add_cuda",
+      [](const std::string& key, const Layout& layout, uintptr_t function, bool generated,
+         bool capturable, const std::string& lock_name) {
+        const DeviceKernel::Options options{generated, capturable};
+        return register_kernel(
+            key, std::make_shared<DeviceKernel>(layout, kernel_at(function), options, lock_name));
+      },
+      "key"_a, "layout"_a, "function"_a, "generated"_a, "capturable"_a, "lock_name"_a,
+      "Registers the launcher at the address `function`.");
+
+  m.def(
+      "open_cuda_object",
+      [](int device, uintptr_t construct, const std::string& statics, uintptr_t adopted,
+         const std::string& lock_name) {
+        return without_gil([&] {
+          return reinterpret_cast<uintptr_t>(
+              new DeviceObject(device, kernel_at(construct), Statics(statics),
+                               reinterpret_cast<void*>(adopted), lock_name));
+        });
+      },
+      "device"_a, "construct"_a = 0, "statics"_a = "", "adopted"_a = 0, "lock_name"_a = "",
+      "Constructs or adopts an object on a GPU, and gives the address for `add_object`.");
+  m.def(
+      "close_cuda_object",
+      [](uintptr_t address, uintptr_t destroy, const std::string& lock_name) {
+        const std::unique_ptr<DeviceObject> object(reinterpret_cast<DeviceObject*>(address));
+        without_gil([&] { object->close(kernel_at(destroy), lock_name); });
+      },
+      "address"_a, "destroy"_a = 0, "lock_name"_a = "",
+      "Waits for the object's queued work, then runs `destroy` if it is given.");
+}
+
+}  // namespace jaxsplice::cuda

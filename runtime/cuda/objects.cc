@@ -1,0 +1,44 @@
+#include "cuda/objects.h"
+
+#include "core/failure.h"
+#include "cpu/native.h"
+
+namespace jaxsplice::cuda {
+
+DeviceObject::DeviceObject(int device, JsKernel construct, const Statics& statics, void* self,
+                           const std::string& lock_name)
+    : device_(device), self_(self) {
+  const CurrentDevice current(device);
+  if (construct) self_ = invoke(construct, statics, nullptr, lock_name);
+  // A constructor has only the default stream, and XLA's streams do not wait for that one.
+  wait(Stream{});
+  last_use_ = create_event();
+}
+
+void DeviceObject::close(JsKernel destroy, const std::string& lock_name) {
+  const CurrentDevice current(device_);
+  wait(last_use_);
+  destroy_event(last_use_);
+  if (destroy) invoke(destroy, Statics(""), self_, lock_name);
+}
+
+DeviceObject::Use::Use(DeviceObject& object, int device, Stream stream)
+    : object_(object), stream_(stream), lock_(object.mutex_) {
+  if (device != object.device_) {
+    throw Failure("the object lives on GPU " + std::to_string(object.device_) +
+                  ", but this call runs on GPU " + std::to_string(device) +
+                  ". Construct it under jax.default_device(...), or make one for each device with "
+                  "per_device");
+  }
+  queue_behind(object.last_use_, stream);
+}
+
+DeviceObject::Use::~Use() {
+  try {
+    record(object_.last_use_, stream_);
+  } catch (...) {
+    // The stream is broken, which XLA reports when the program ends.
+  }
+}
+
+}  // namespace jaxsplice::cuda

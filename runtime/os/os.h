@@ -1,0 +1,20 @@
+// What the runtime needs of the operating system beyond POSIX. Each system has one source file.
+#pragma once
+
+#include <cstdint>
+
+namespace jaxsplice::os {
+
+// A monotonic clock that is good to a few milliseconds, and takes a few nanoseconds to read.
+int64_t milliseconds();
+
+// How many cores this process may run on.
+int64_t cores();
+
+// The name under which the dynamic loader finds the CUDA driver.
+extern const char* const kCudaDriver;
+
+// Makes the process end with status 1, if it would have ended with 0.
+void fail_at_exit();
+
+}  // namespace jaxsplice::os

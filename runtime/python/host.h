@@ -1,0 +1,37 @@
+// Python functions as kernels.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/kernel.h"
+#include "python/interpreter.h"
+
+namespace jaxsplice {
+
+// A Python function, and how to call it.
+struct HostFunction {
+  nb::object function;
+  nb::tuple dtypes;           // One for each of Layout::arrays.
+  std::vector<bool> fortran;  // The same: whether it is column-major.
+  nb::tuple keyword_names;    // Those of the static values, then "out" if the function fills it.
+  nb::tuple keyword_values;
+  // Does, in Python, all that is not the usual case:
+  //   checker.store(returned, results)  converts and copies what the function returned, or raises;
+  //   checker.kept(views)               raises if a view is still in use, after making it safe;
+  //   checker.describe(error, views)    gives the message for an exception, and frees its frames.
+  nb::object checker;
+  bool out;            // The function fills the keyword `out`.
+  bool copy;           // Arguments are copies that the function may keep.
+  bool returns_tuple;  // Even if there is one result.
+};
+
+std::shared_ptr<Kernel> make_host_kernel(Layout layout, HostFunction function);
+
+// Points a NumPy array, which owns no memory, at `data`, and makes `owner` its base.
+void repoint_array(PyObject* array, void* data, PyObject* owner);
+
+// Loads NumPy's C API. Returns false with a Python error set.
+bool import_numpy();
+
+}  // namespace jaxsplice

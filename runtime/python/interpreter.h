@@ -1,0 +1,35 @@
+// Entering Python from XLA's threads, safely up to and after the interpreter's exit.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+namespace jaxsplice {
+
+namespace nb = nanobind;
+
+// Holds the GIL for a host call, and makes JAX refuse to run anything meanwhile: it would queue
+// behind the program that is waiting for this call. Throws Failure once the interpreter is exiting.
+class HostScope {
+ public:
+  HostScope();
+  HostScope(const HostScope&) = delete;
+  ~HostScope();
+
+ private:
+  PyGILState_STATE gil_;
+  PyObject* saved_[2];
+};
+
+// `swaps` holds two pairs (swap, value). swap(value) installs a thread's setting and returns the
+// old one.
+void set_jax_guard(PyObject* swaps);
+
+// Drops a reference soon, on the main thread. Any thread may call it, whatever locks it holds.
+void release_later(PyObject* object) noexcept;
+// Drops those references now. Needs the GIL.
+void release_pending();
+
+// Waits for running host calls, and makes later ones fail. Call it at exit, without the GIL.
+void close_interpreter();
+
+}  // namespace jaxsplice

@@ -1,0 +1,1 @@
+"""The primitives' rules for JAX's autodiff."""

@@ -1,0 +1,166 @@
+"""Reverse mode: splits a JVP into a forward pass and a linear map that transposes to `bwd`."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxsplice._autodiff.derived import Known, Linear
+from jaxsplice._autodiff.forward import Jvp
+from jaxsplice._core.function import MissingRule, Reverse, functions_in, trace, vjp_of
+from jaxsplice._core.levels import (
+    ItemFunction,
+    Levels,
+    all_with_levels,
+    level_sizes,
+    map_items,
+    union,
+)
+from jaxsplice._core.masks import only, parts, present, replaced, scattered, without_gaps
+from jaxsplice._core.types import filled, type_of
+from jaxsplice._ops.call import Call
+
+
+@dataclass(frozen=True)
+class ForwardPass:
+    """What is known of a JVP before its tangents are."""
+
+    results: list[Array]
+    linear: Linear
+    levels: tuple[Levels, ...]  # Those of all the linear map's operands.
+    saved: list[Array]  # Its operands before the tangents.
+
+
+def forward_pass(jvp: Jvp, levels: Sequence[Levels], primals: Sequence[Array]) -> ForwardPass:
+    reverse, primal, own = _choose(jvp), jvp.primal, jvp.split_operands(levels).primals
+    rebuild: list[Callable[[Sequence[Array]], object]] = []
+
+    def forward(*operands: Array) -> list[Array]:
+        results, residuals = reverse.forward(*operands)
+        leaves, tree = jax.tree.flatten(residuals)
+        arrays = [isinstance(leaf, Array | np.ndarray) for leaf in leaves]
+        static = replaced(leaves, arrays, [None] * sum(arrays))
+        rebuild.append(lambda values: tree.unflatten(replaced(static, arrays, values)))
+        return [*results, *only(arrays, leaves)]
+
+    values, found = map_items(forward, own, primals)
+    outputs, residuals = parts(values, len(primal.results))
+    have, residual_levels = parts(found, len(primal.results))
+    results = all_with_levels(outputs, have, primal.result_levels(own), level_sizes(own, primals))
+    types = tuple(map(type_of, residuals, map(sum, residual_levels)))
+    return ForwardPass(
+        primal.as_results(own, primals, results),
+        Linear(jvp, types, lambda values, cts: reverse.backward(rebuild[0](values), cts)),
+        (*residual_levels, *levels),
+        [*residuals, *primals],
+    )
+
+
+def narrowed(
+    jvp: Jvp, levels: Sequence[Levels], operands: Sequence[Array], tangents: Sequence[Array]
+) -> list[Array]:
+    """The linear map's results, which have every level, with only those that the JVP's have.
+
+    They differ from the second order on. As JAX's own slice, this transposes to a cotangent in one
+    lane, where sharing it would count it in all.
+    """
+    want = jvp.split_results(jvp.result_levels(levels)).tangents
+    have = [union(levels)] * len(want)
+    return all_with_levels(tangents, have, want, level_sizes(levels, operands))
+
+
+def _choose(jvp: Jvp) -> Reverse:
+    """The first that works of: the VJP rule, the JVP rule transposed, and the reference's VJP."""
+    primal, perturbed = jvp.primal, jvp.perturbed
+    own, reference = primal.reverse_rule(perturbed), primal.reference
+    problem = jvp.missing("defvjp(fwd, bwd)", "reverse")
+    if own is not None and isinstance(primal, Call):
+        _trace_both(jvp, own)
+    else:
+        if own is None and jvp.way is not None and not jvp.way.from_reference:
+            own = vjp_of(_as_custom_jvp(jvp), perturbed)
+        try:
+            if own is not None:
+                _trace_both(jvp, own)
+        except Exception as error:  # JAX has many ways to say that it cannot transpose something.
+            own = None
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            problem += f". Its existing rules cannot be transposed: {cause}"
+    if own is not None:
+        return own if reference is None or jvp.effects else _with_fallback(jvp, own, reference)
+    if reference is not None:
+        fallback = vjp_of(reference, perturbed)
+        return Reverse(lambda *xs: (primal(*xs), fallback.forward(*xs)[1]), fallback.backward)
+
+    # jax.linearize needs no transpose, so the error waits until one is asked for.
+    def refuse(residuals: object, cotangents: Sequence[Array | None]) -> NoReturn:
+        raise MissingRule(problem, jvp.title)
+
+    return Reverse(lambda *xs: (primal(*xs), ()), refuse)
+
+
+def _trace_both(jvp: Jvp, reverse: Reverse) -> None:
+    """Raises now what the two halves would raise when they are lowered."""
+
+    def both(primals: Sequence[Array], cotangents: Sequence[Array]) -> object:
+        return reverse.backward(reverse.forward(*primals)[1], cotangents)
+
+    types = jvp.primal.operands, jvp.split_results(jvp.results).tangents
+    for function in functions_in(trace(jvp.title, both, types).eqns):
+        function.check_runnable()
+
+
+def _as_custom_jvp(jvp: Jvp) -> ItemFunction:
+    """The primal function with only its JVP rule, for JAX to linearize and transpose."""
+    primal = jvp.primal
+
+    def rule(
+        primals: Sequence[Array], tangents: Sequence[Array]
+    ) -> tuple[list[Array], list[Array]]:
+        values = jvp.one_item(*primals, *only(jvp.perturbed, tangents))
+        results, derivatives = jvp.split_results(values)
+        none = [jax.custom_derivatives.zero_from_primal(each, True) for each in results]
+        return list(results), replaced(none, primal.differentiable, derivatives)
+
+    function = jax.custom_jvp(lambda *operands: primal(*operands))
+    function.defjvp(rule, symbolic_zeros=True)
+    return function
+
+
+def _with_fallback(jvp: Jvp, own: Reverse, reference: ItemFunction) -> Reverse:
+    """`own`, such that higher orders use the reference where they cannot differentiate the rules.
+
+    Nothing can be known of the residuals' derivatives, so they are treated as a cache, and each
+    half is differentiated as a function of the primals.
+    """
+    primal, stop = jvp.primal, jax.lax.stop_gradient
+    types = only(jvp.perturbed, primal.operands)
+
+    def forward(*primals: Array) -> tuple[list[Array], object]:
+        results, residuals = own.forward(*stop(primals))
+        known = Known(jvp.title, primal.operands, primal.results, primal, None)
+        return known(*primals, *results), (primals, residuals)
+
+    def backward(
+        saved: tuple[Sequence[Array], object], cotangents: Sequence[Array | None]
+    ) -> list[Array]:
+        primals, residuals = saved
+        nonzero, given = present(cotangents), without_gaps(cotangents)
+
+        def composed(reverse: Reverse) -> ItemFunction:
+            def pulled(*inputs: Array) -> list[Array]:
+                point, given = parts(inputs, len(primal.operands))
+                residuals = reverse.forward(*point)[1]
+                return filled(reverse.backward(residuals, scattered(nonzero, given)), types)
+
+            return pulled
+
+        inputs = primal.operands + tuple(map(type_of, given))
+        pure = composed(vjp_of(reference, jvp.perturbed))
+        known = Known(jvp.title, inputs, types, composed(own), pure)
+        return known(*primals, *given, *filled(own.backward(residuals, stop(cotangents)), types))
+
+    return Reverse(forward, backward)

@@ -1,0 +1,1 @@
+"""The vocabulary that ops share: functions of one item, batch levels and types."""

@@ -1,0 +1,77 @@
+"""What a program needs to know of an op: its kernel, and the rules that its user attached."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+import jax
+from jax import Array
+
+from jaxsplice._kernels.kernel import Kernel
+
+Rule = Callable[..., object]
+"""A function of the user's. What it returns is checked when it is called."""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class JvpRule:
+    rule: Rule
+    batched: bool
+    symbolic_zeros: bool
+
+
+@dataclass(frozen=True)
+class VjpRule:
+    fwd: Rule
+    bwd: Rule
+    symbolic_zeros: bool
+
+
+@dataclass(frozen=True)
+class TransposeRule:
+    rule: Rule
+    returns_tuple: bool
+
+
+class Slot(Generic[T]):
+    """One kind of rule of one op.
+
+    JAX caches derivatives and compiled programs. So if a trace has depended on what the slot held,
+    even on its being empty, changing that must clear those caches.
+    """
+
+    def __init__(self, empty: T) -> None:
+        self.peek = empty  # The rule, for a purpose that JAX does not cache.
+        self._consulted = False
+
+    def get(self) -> T:
+        self._consulted = True
+        return self.peek
+
+    def set(self, rule: T) -> None:
+        self.peek = rule
+        if self._consulted:
+            self._consulted = False
+            jax.clear_caches()
+
+
+class Definition:
+    """An op's kernel and rules."""
+
+    _uids = itertools.count()
+
+    run_eagerly: Callable[..., list[Array]]
+    """Takes a call, its levels and its operands, and runs it compiled. The op sets it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+        self.uid = next(self._uids)
+        self.jvp = Slot[JvpRule | None](None)
+        self.vjp = Slot[VjpRule | None](None)
+        # By the indices of the arguments in which the op is jointly linear.
+        self.transposes = Slot[Mapping[tuple[int, ...], TransposeRule]]({})
+        self.vmap = Slot[Rule | None](None)
+        self.reference = Slot[Rule | None](None)

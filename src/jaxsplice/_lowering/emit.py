@@ -1,0 +1,137 @@
+"""Lays a batch out as the runtime expects it, and emits the one custom call that runs it."""
+
+from collections.abc import Sequence
+
+import jax
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import Effect, Primitive
+from jax.extend.mlir import ir
+
+from jaxsplice._core import avals
+from jaxsplice._core.levels import BatchLayout, Levels
+from jaxsplice._core.spec import Spec
+from jaxsplice._core.types import Shape
+from jaxsplice._errors import Error
+from jaxsplice._jax import mlir
+from jaxsplice._kernels.kernel import Target
+from jaxsplice._lowering import once, per_shard
+from jaxsplice._lowering.custom_call import CustomCall
+
+# A call whose platform is known, and whose operands are laid out. It exists only while lowering.
+_kernel_p = Primitive("jaxsplice_kernel")
+_kernel_p.multiple_results = True
+
+
+def call_kernel(
+    spec: Spec,
+    target: Target,
+    levels: Sequence[Levels],
+    operands: Sequence[Array],
+    copies: tuple[str, ...] = (),
+) -> list[Array]:
+    """One custom call for the whole batch. The runtime loops, and broadcasts axes of size 1.
+
+    `copies` names the axes of a shard_map along which devices would make the same write.
+    """
+    layout = spec.batch_layout(levels, operands)
+    with jax.named_scope(spec.title):
+        results = _kernel_p.bind(
+            *laid_out(spec, layout, operands),
+            spec=spec,
+            target=target,
+            layout=layout,
+            copies=copies,
+        )
+    return list(map(layout.restored, results))
+
+
+def laid_out(spec: Spec, layout: BatchLayout, operands: Sequence[Array]) -> list[Array]:
+    """The operands, as the runtime takes them."""
+    arguments, handle = spec.split_operands(operands)
+
+    def arranged(index: int, argument: Array) -> Array:
+        shape = layout.argument_shape(index, spec.kernel.contiguous)
+        sharding = avals.broadcast_sharding(shape, layout.order, layout.levels, arguments)
+        return layout.arranged(index, argument, shape, sharding)
+
+    return [*(arranged(*each) for each in enumerate(arguments)), *handle]
+
+
+def describe(spec: Spec, target: Target, layout: BatchLayout) -> CustomCall:
+    """The custom call for operands that are `laid_out`."""
+    signature, attributes = spec.signature, {}
+    if signature.takes_batch:
+        attributes["loops"] = str(sum(layout.looped))
+    if spec.receiver is not None:
+        attributes["object"] = spec.receiver.type
+    return CustomCall.of(
+        spec.title,
+        target,
+        attributes=attributes,
+        aliases={r.in_place: i for i, r in enumerate(signature.results) if r.in_place is not None},
+        operand_orders=list(map(layout.memory_order, signature.arguments)),
+        result_orders=list(map(layout.memory_order, signature.results)),
+        ordered=bool(spec.effects),
+    )
+
+
+@_kernel_p.def_effectful_abstract_eval
+def _abstract_eval(
+    *operands: ShapedArray, spec: Spec, target: Target, layout: BatchLayout, copies: tuple[str, ...]
+) -> tuple[list[ShapedArray], frozenset[Effect]]:
+    arguments, handle = spec.split_operands(operands)
+    every, none = (True,) * len(layout.sizes), (False,) * len(layout.sizes)
+    levels = [every] * len(arguments) + [none] * len(handle)
+    results = [
+        avals.result_aval(layout.shape + result.shape, result.dtype, every, levels, operands)
+        for result in spec.results
+    ]
+    return results, spec.effects
+
+
+def _lower(
+    context: mlir.Context,
+    values: Sequence[ir.Value],
+    *,
+    spec: Spec,
+    target: Target,
+    layout: BatchLayout,
+    copies: tuple[str, ...],
+) -> list[ir.Value]:
+    if context.for_export and not spec.kernel.exportable:
+        raise not_exportable(spec.title)
+    if spec.receiver is not None:
+        spec.receiver.lowered(context)
+    return emit(context, values, target, describe(spec, target, layout), layout.shape, copies)
+
+
+mlir.define_lowering(_kernel_p, _lower)
+
+
+def not_exportable(title: str) -> Error:
+    return Error(
+        f"{title} cannot be exported, because it depends on Python code or objects of this"
+        " process. Only ops from js.native and js.load can"
+    )
+
+
+def emit(
+    context: mlir.Context,
+    values: Sequence[ir.Value],
+    target: Target,
+    call: CustomCall,
+    batch: Shape = (),
+    copies: tuple[str, ...] = (),
+) -> list[ir.Value]:
+    """Emits a kernel's call. On several devices an ordered one runs once, and a pure one on each
+    shard of `batch`.
+    """
+    # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
+    if target.registration is not None:
+        context.keep_alive(target.registration)
+    if call.ordered:
+        results = once.lower(context, values, call, copies)
+    else:
+        results = per_shard.lower(context, values, call, batch)
+    return list(map(context.sharded_as, results, context.results))

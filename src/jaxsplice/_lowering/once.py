@@ -1,0 +1,144 @@
+"""Runs a call that has effects once in each process, however many devices run the program.
+
+One device of each process makes the call with the whole of its arguments. All devices then take the
+results of the first, so an array that JAX treats as replicated really is.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+
+from jaxsplice._errors import Error
+from jaxsplice._jax import meshes, mlir
+from jaxsplice._kernels import cuda, handlers
+from jaxsplice._kernels.kernel import Target
+from jaxsplice._kernels.python import HostKernel
+from jaxsplice._lowering.custom_call import CustomCall
+from jaxsplice._signature import Statics, parse
+
+Names = tuple[str, ...]
+"""Axes of a mesh."""
+
+# A device that failed by itself would leave the others waiting in a collective, until XLA aborts
+# the process. So the call writes its error in a buffer of this size, and every device raises it.
+_REPORT_BYTES = 8192
+
+
+def lower(
+    context: mlir.Context, values: Sequence[ir.Value], call: CustomCall, copies: Names = ()
+) -> list[ir.Value]:
+    """Inside a shard_map, the call runs once for each index of its axes, except for `copies`."""
+    devices = context.automatic_devices
+    if devices == 1 and context.shard_map_mesh is None:
+        return call.lower(context, values)
+    mesh = _mesh(context)
+    free = tuple(mesh.auto_axes)
+    if mesh.size > 1:
+        context.shield_from_cache()
+    if free and devices < mesh.size and not meshes.orders_partial_shard_map(devices):
+        raise Error(
+            f"{call.title} runs in program order, which this version of JAX cannot keep inside a"
+            f" shard_map that leaves {free} automatic. Leave out axis_names="
+        )
+    if devices == 1 and not copies:
+        return call.lower(context, values)
+
+    def body(*operands: Array) -> list[Array]:
+        return _on_one_device(call, free + copies, operands, context.results)
+
+    if free:
+        whole = PartitionSpec()
+        body = jax.shard_map(
+            body, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=set(free), check_vma=False
+        )
+    with jax.sharding.use_abstract_mesh(mesh), meshes.untracked_varying_axes():
+        plain = [ShapedArray(aval.shape, aval.dtype) for aval in context.operands]
+        return context.with_types(plain, context.results).lower(body, values)
+
+
+def _mesh(context: mlir.Context) -> AbstractMesh:
+    """The program's devices. The axes that no shard_map holds are automatic."""
+    mesh, held = context.shard_map_mesh, frozenset[str]()
+    if mesh is not None:
+        # JAX leaves a shard_map out of the program if all of its axes have size 1.
+        held = context.manual_axes if context.automatic_devices < mesh.size else held
+    elif not meshes.concrete_mesh().empty:
+        mesh = meshes.concrete_mesh().abstract_mesh  # shard_map is lowered with it in any case.
+    else:
+        mesh = AbstractMesh((context.total_devices,), ("jaxsplice",))
+    kinds = tuple(AxisType.Manual if name in held else AxisType.Auto for name in mesh.axis_names)
+    return mesh.update(axis_types=kinds)
+
+
+def _on_one_device(
+    call: CustomCall, axes: Names, operands: Sequence[Array], types: Sequence[ShapedArray]
+) -> list[Array]:
+    # The two sums are also barriers. They order the call against the reads that other devices make
+    # inside a shard_map.
+    (report,) = _fence(call.title, jnp.zeros(_REPORT_BYTES, jnp.uint8))
+    report = jax.lax.psum(report, axes)
+    reporting = dataclasses.replace(
+        call,
+        attributes=(*call.attributes, ("report", "1")),
+        aliases=(*call.aliases, (len(operands), len(types))),
+    )
+    index = jax.lax.axis_index(axes)
+    *results, report = jax.lax.cond(
+        index == _first_of_process(call, axes),
+        lambda: reporting([*operands, report], [*types, report]),
+        lambda: [*(jnp.zeros(like.shape, like.dtype) for like in types), report],
+    )
+    if jax.process_count() > 1:
+        failed = jax.lax.pmin(jnp.where(report[0] != 0, index, np.iinfo(np.int32).max), axes)
+        report = jnp.where(index == failed, report, 0)
+    results = [_from_first(result, index, axes) for result in results]
+    _, *results = _fence(call.title, jax.lax.psum(report, axes), *results)
+    return results
+
+
+def _fence(title: str, *arrays: Array) -> list[Array]:
+    """Gives the arrays back in program order. The first is a report, which it raises if any."""
+    aliases = tuple((index, index) for index in range(len(arrays)))
+    return CustomCall(title, handlers.FENCE, aliases=aliases, ordered=True)(arrays, arrays)
+
+
+def _first_of_process(call: CustomCall, axes: Names) -> Array | int:
+    """The index of the device that makes the call for this one's process."""
+    if jax.process_count() == 1:
+        return 0
+    # Lowering is not told which devices will run the program, and XLA would take a constant to be
+    # the same on all of them. So each device asks the runtime.
+    target = _process_index() if call.handler == handlers.CPU else cuda.staged(_process_index())
+    (mine,) = CustomCall.of("process_index", target)([], [ShapedArray((), np.int32)])
+    return jnp.argmax(jax.lax.all_gather(mine, axes) == mine)
+
+
+@functools.cache
+def _process_index() -> Target:
+    index = np.int32(jax.process_index())
+    target = HostKernel(parse("process_index() -> i32"), lambda: index).target(
+        (), Statics({}), "cpu"
+    )
+    assert target is not None
+    return target
+
+
+def _from_first(value: Array, index: Array, axes: Names) -> Array:
+    """The first device's value, bit for bit: a sum of floats would lose -0 and subnormals."""
+    if jnp.iscomplexobj(value):
+        return jax.lax.complex(*(_from_first(x, index, axes) for x in (value.real, value.imag)))
+    if value.dtype == bool:
+        return _from_first(value.astype(jnp.uint8), index, axes).astype(bool)
+    size = value.dtype.itemsize
+    bits = jax.lax.bitcast_convert_type(value, f"uint{8 * size}")
+    wide = bits.astype(jnp.uint32) if size == 2 else bits  # NCCL has no 16-bit integers.
+    total = jax.lax.psum(jnp.where(index == 0, wide, 0), axes)
+    return jax.lax.bitcast_convert_type(total.astype(bits.dtype), value.dtype)

@@ -1,0 +1,36 @@
+"""Chooses the code that a call runs on a platform."""
+
+from collections.abc import Sequence
+
+from jax import Array
+
+from jaxsplice._core.levels import Levels, map_items_to
+from jaxsplice._core.spec import Spec
+from jaxsplice._errors import Error
+from jaxsplice._kernels import cuda
+from jaxsplice._kernels.kernel import Target
+from jaxsplice._kernels.python import HostKernel
+from jaxsplice._lowering.emit import call_kernel
+from jaxsplice._ops import fallback, placement
+
+
+def run_on(
+    platform: str, spec: Spec, levels: Sequence[Levels], operands: Sequence[Array]
+) -> list[Array]:
+    """The first that exists of: a kernel for the platform, the reference, and code on the host."""
+
+    def call(target: Target) -> list[Array]:
+        local = placement.with_local_id(spec, operands)
+        return call_kernel(spec, target, levels, local, placement.copies(spec))
+
+    kernel, pure = spec.kernel, not spec.effects
+    if target := kernel.target(spec.variant, spec.statics, platform):
+        return call(target)
+    if pure and (reference := spec.reference):
+        return map_items_to(reference, levels, operands, spec.result_levels(levels))
+    if platform == "cuda" and (on_cpu := kernel.target(spec.variant, spec.statics, "cpu")):
+        return call(cuda.staged(on_cpu))
+    if pure and isinstance(kernel, HostKernel):
+        return fallback.call_back(spec, kernel, levels, operands)
+    cure = f", or give it a pure-JAX reference with {spec.title}.defreference(fn)" if pure else ""
+    raise Error(f"{spec.title} has no kernel for {platform}. Run it on another device{cure}")

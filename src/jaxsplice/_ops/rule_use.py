@@ -1,0 +1,120 @@
+"""Turns a call's operands into what a user's rule takes, and checks what the rule gives."""
+
+import inspect
+from collections.abc import Sequence
+from typing import cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
+
+from jaxsplice._core.definition import Rule
+from jaxsplice._core.masks import scattered
+from jaxsplice._core.spec import Spec
+from jaxsplice._core.types import ArrayType, is_inexact, zeros
+from jaxsplice._errors import SignatureError
+from jaxsplice._signature import Given
+from jaxsplice._signature.types import BY_NUMPY, spell
+
+
+def zero_tangent(like: ArrayType, symbolic: bool) -> object:
+    """A zero tangent or cotangent, as JAX gives one to a custom rule."""
+    dtype = like.dtype if is_inexact(like) else jax.dtypes.float0
+    if symbolic:
+        return SymbolicZero(jax.core.ShapedArray(like.shape, dtype))
+    if is_inexact(like):
+        return zeros(like)
+    # NumPy has no symbolic sizes.
+    return np.zeros(like.shape, dtype) if all(isinstance(n, int) for n in like.shape) else None
+
+
+class RuleUse:
+    """One rule of one call. Its errors name both."""
+
+    def __init__(self, call: Spec, name: str) -> None:
+        self.call, self.name = call, name
+
+    def wrong(self, problem: str) -> SignatureError:
+        call = self.call
+        return SignatureError(f"{call.title}: its {self.name} rule {problem} ({call.signature})")
+
+    def invoke(self, rule: Rule, *args: object) -> object:
+        try:
+            inspect.signature(rule).bind(*args, **self.call.statics)
+        except TypeError as error:
+            keywords = (
+                f" and the keywords {', '.join(self.call.statics)}" if self.call.statics else ""
+            )
+            raise self.wrong(f"is called with {len(args)} arguments{keywords}: {error}") from None
+        except ValueError:
+            pass  # A built-in has no signature to check.
+        return rule(*args, **self.call.statics)
+
+    def arguments(self, operands: Sequence[object]) -> tuple[object, ...]:
+        """The operands as a rule takes them: a method's get its instance first."""
+        receiver, handle = self.call.receiver, self.call.split_operands(operands).handle
+        return self.per_argument(operands, receiver and receiver.wrap(cast(Array, handle[0])))
+
+    def per_argument(self, values: Sequence[object], for_instance: object) -> tuple[object, ...]:
+        """One value for each operand, in the order of `arguments`."""
+        arguments, handle = self.call.split_operands(values)
+        return (for_instance, *arguments) if handle else arguments
+
+    def cotangent(self, cotangents: Sequence[Array | None], symbolic: bool) -> object:
+        call = self.call
+        given = scattered(call.differentiable, cotangents)
+        values = [
+            zero_tangent(like, symbolic) if value is None else value
+            for value, like in zip(given, call.results, strict=True)
+        ]
+        return tuple(values) if call.signature.returns_tuple else values[0]
+
+    def sequence(self, value: object, count: int, wanted: str) -> list[object]:
+        if not isinstance(value, tuple | list) or len(value) != count:
+            raise self.wrong(f"must return {wanted}, but returned {_describe(value)}")
+        return list(value)
+
+    def unpack(self, value: object) -> list[object]:
+        count = len(self.call.results)
+        if self.call.signature.returns_tuple:
+            return self.sequence(value, count, f"a tuple for the op's {count} results")
+        return [value] if count else []
+
+    def label(self, what: str, index: int) -> str:
+        result = f"result {index}" if self.call.signature.returns_tuple else "the result"
+        return f"the {what} of {result}" if what else result
+
+    def results(self, value: object) -> list[Array]:
+        pairs = zip(self.unpack(value), self.call.results, strict=True)
+        return [self.array(v, like, self.label("", i)) for i, (v, like) in enumerate(pairs)]
+
+    def array(self, value: object, like: ArrayType, label: str, zero_ok: bool = False) -> Array:
+        """What the rule returned, as an array of the type `like`."""
+        if zero_ok and (value is None or isinstance(value, SymbolicZero)):
+            return zeros(like)
+        try:
+            aval = jax.typeof(value)
+            fits = Given(aval.dtype, aval.weak_type).fits(BY_NUMPY[like.dtype])
+        except (TypeError, AttributeError):
+            fits = False
+        if not fits or aval.shape != like.shape:
+            advice = ""
+            if getattr(getattr(value, "dtype", None), "kind", "") == "c" != like.dtype.kind:
+                advice = "; take the real part"
+            raise self.wrong(
+                f"returned {_describe(value)} for {label}, which must be {_describe(like)}{advice}"
+            )
+        if isinstance(value, Array) and not aval.weak_type:
+            return value
+        return jax.lax.convert_element_type(jnp.asarray(cast(ArrayLike, value)), like.dtype)
+
+
+def _describe(value: object) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        return f"{spell(value.dtype)}[{', '.join(map(str, value.shape))}]"
+    if isinstance(value, tuple | list):
+        return f"a {type(value).__name__} of {len(value)}"
+    return "None" if value is None else f"a {type(value).__name__}"

@@ -1,0 +1,105 @@
+"""`js.jit`: JAX's fast dispatch for functions with ordered calls."""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+
+import jax
+
+from jaxsplice._jax.traces import at_top_level
+from jaxsplice._order.queue import current
+from jaxsplice._order.sealed import Sealed
+
+P = ParamSpec("P")
+Rest = ParamSpec("Rest")
+R = TypeVar("R")
+Instance = TypeVar("Instance")
+
+
+class Jitted(Generic[P, R]):
+    """What `js.jit` returns. Its other attributes, such as `lower`, are those of `jax.jit`."""
+
+    def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
+        self._plain = jax.jit(function, **options)
+        sealed = _sealed(function, options)
+        if "out_shardings" in options:
+            options = {**options, "out_shardings": (options["out_shardings"], None)}
+        self._program, self._placements = jax.jit(sealed, **options), sealed.placements
+        functools.update_wrapper(self, function, updated=())
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        if not at_top_level():
+            return self._plain(*args, **kwargs)
+        queue, placements = current.queue, self._placements
+        try:
+            queue.starting = placements
+            if placements.seen:
+                queue.admit(placements.lane)
+            try:
+                result, done = self._program(*args, **kwargs)
+                if done is not None:
+                    queue.lane = placements.lane
+                    queue.running.append(done)
+            except BaseException:
+                queue.recover(placements.seen)
+                raise
+        finally:
+            queue.starting = None
+        return result
+
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: "Jitted[Concatenate[Instance, Rest], R]",
+        instance: Instance,
+        owner: type | None = None,
+    ) -> Callable[Rest, R]: ...
+    def __get__(self, instance: object, owner: type | None = None) -> object:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "_plain":
+            raise AttributeError(name)
+        return getattr(self._plain, name)
+
+    def clear_cache(self) -> None:
+        for program in (self._plain, self._program):
+            program.clear_cache()  # type: ignore[attr-defined]
+
+
+# JAX caches by function, so js.jit(f) must give it the same one each time.
+_sealed_of: weakref.WeakKeyDictionary[object, dict[str, Sealed]] = weakref.WeakKeyDictionary()
+
+
+def _sealed(function: Callable[..., object], options: Mapping[str, object]) -> Sealed:
+    statics = {name: value for name, value in options.items() if name.startswith("static_")}
+    if not isinstance(function, types.FunctionType):
+        return Sealed(lambda: function, statics)
+    known = _sealed_of.setdefault(function, {})
+    return known.setdefault(repr(statics), Sealed(weakref.ref(function), statics))
+
+
+@overload
+def jit(fun: Callable[P, R], /, **options: object) -> Jitted[P, R]: ...
+@overload
+def jit(fun: None = None, /, **options: object) -> Callable[[Callable[P, R]], Jitted[P, R]]: ...
+def jit(fun: Callable[..., object] | None = None, /, **options: object) -> object:
+    """`jax.jit`, but it keeps JAX's fast dispatch for functions that use resources or taps.
+
+    It takes the same options, and plain `jax.jit` is just as correct.
+
+    Example:
+        >>> @js.jit
+        ... def step(x):
+        ...     js.tap(print, x)
+        ...     return x + 1
+        >>> _ = step(step(0)); js.sync()
+        0
+        1
+    """
+    # An iterator among the options would be spent by the first of our jits to read it.
+    options = {k: tuple(v) if isinstance(v, Iterator) else v for k, v in options.items()}
+    return functools.partial(jit, **options) if fun is None else Jitted(fun, options)

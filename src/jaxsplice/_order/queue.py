@@ -1,0 +1,150 @@
+"""Keeps each thread's ordered programs in order, and holds their failures until they are raised.
+
+A token orders the calls within one program. Between programs there is one rule, whichever jit made
+them: a program first waits for its thread's earlier ones, unless all are on the same CPU device,
+which runs the programs of one thread in order by itself.
+"""
+
+import contextlib
+import threading
+from collections import deque
+from collections.abc import Iterable, Sequence
+
+import jax
+from jax import Array
+
+from jaxsplice._errors import Error
+from jaxsplice._jax import dispatch, traces
+from jaxsplice._jax.features import TOP_LEVEL
+from jaxsplice._order.barrier import Devices, barrier
+
+
+def lane_of(devices: Devices) -> jax.Device | None:
+    """The device that keeps these programs in order by itself, if there is one."""
+    return devices[0] if len(devices) == 1 and devices[0].platform == "cpu" else None
+
+
+class Queue:
+    """The ordered programs that one thread has started. It outlives that thread.
+
+    Only the thread itself changes it, until it has ended. Any thread may call `drain`.
+    """
+
+    __slots__ = ("failures", "lane", "running", "starting", "thread")
+
+    def __init__(self) -> None:
+        self.thread = threading.current_thread()
+        # The end of each program, oldest first.
+        self.running: deque[dispatch.Mark] = deque()
+        self.lane: jax.Device | None = None  # That of all of them.
+        self.starting: object = None  # The js.jit function that is being called, if any.
+        self.failures: list[Exception] = []
+
+    def admit(self, lane: jax.Device | None) -> None:
+        """Returns when a program may start on `lane`. Raises if an earlier one has failed."""
+        running, waits = self.running, lane is None or lane is not self.lane
+        while running and (waits or running[0].is_ready()):
+            self._retire_oldest()
+        if self.failures:
+            self.raise_failure()
+
+    def recover(self, placements: Iterable[Devices]) -> None:
+        """Accounts for a call that raised, and yet may have started its program, as on Ctrl-C."""
+        self.lane = None
+        self.running.extend(map(barrier, placements))
+
+    def wait(self) -> None:
+        """Waits for every program. Their failures are kept for `raise_failure`."""
+        while self.running:
+            self._retire_oldest()
+
+    def drain(self) -> None:
+        """Waits for every program, but leaves their failures for the queue's own thread."""
+        for done in self.running.copy():
+            with contextlib.suppress(Exception):
+                done.block_until_ready()
+
+    def raise_failure(self) -> None:
+        """Raises the first failure, once, with any later ones as notes."""
+        failures, self.failures = self.failures, []
+        if failures:
+            for later in failures[1:]:
+                failures[0].add_note(f"Another call also failed: {later}")
+            raise failures.pop(0)
+
+    def _retire_oldest(self) -> None:
+        try:
+            self.running[0].block_until_ready()
+        except Exception as error:
+            # A traceback would keep the caller's variables, and so its resources, alive.
+            self.failures.append(error.with_traceback(None))
+        self.running.popleft()
+
+
+_queues: list[Queue] = []
+_lock = threading.RLock()  # For `_queues`, and for the queues of threads that have ended.
+
+
+class _Current(threading.local):
+    def __init__(self) -> None:
+        self.queue = Queue()
+        with _lock:
+            _queues[:] = [*filter(_still_matters, _queues), self.queue]
+
+
+def _still_matters(queue: Queue) -> bool:
+    if queue.thread.is_alive():
+        return True
+    if all(done.is_ready() for done in queue.running):
+        queue.wait()
+    return bool(queue.running or queue.failures)
+
+
+current = _Current()
+"""`current.queue` is this thread's."""
+
+
+def all_queues() -> list[Queue]:
+    with _lock:
+        return _queues.copy()
+
+
+def run_in_turn(devices: Devices, launch: dispatch.Launch) -> Sequence[Array]:
+    """Starts a program of plain `jax.jit`. `js.jit` takes the same steps, on its quicker path."""
+    queue, lane = current.queue, lane_of(devices)
+    queue.admit(lane)
+    try:
+        results, done = launch()
+        queue.lane = lane
+        queue.running.append(done)
+    except BaseException:
+        queue.recover([devices])
+        raise
+    return results
+
+
+def finish() -> None:
+    """Waits for this thread's programs, and raises their first failure."""
+    current.queue.admit(None)
+
+
+def wait_for_all_threads() -> None:
+    for queue in all_queues():
+        queue.drain()
+
+
+def forget_all() -> None:
+    """In a forked child, which has none of XLA's threads to wait for, and no other of its own."""
+    global _lock
+    _lock = threading.RLock()
+    _queues[:] = [Queue()]
+    (current.queue,) = _queues
+
+
+def require_top_level(what: str, advice: str = "call it outside") -> None:
+    if not traces.at_top_level():
+        TOP_LEVEL.require()
+        raise Error(
+            f"{what} cannot be used under jit, grad, vmap or scan, where it would run once while"
+            f" tracing, nor inside a host function; {advice}"
+        )

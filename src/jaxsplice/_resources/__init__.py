@@ -1,0 +1,1 @@
+"""Objects that keep state outside JAX: their handles, their methods and their lifetime."""

@@ -1,0 +1,46 @@
+"""Objects that live on one GPU."""
+
+from collections.abc import Callable
+
+import jax
+
+from jaxsplice import _runtime
+from jaxsplice._errors import Error, reported
+from jaxsplice._resources.lifetime import Instance
+
+
+def is_gpu(device: jax.Device) -> bool:
+    return bool(device.platform == "gpu")
+
+
+def ordinal(title: str, device: jax.Device | None) -> int:
+    """CUDA's number for `device`, or for the default device if that is None."""
+    device = jax.config.jax_default_device if device is None else device
+    if device is None or isinstance(device, str):
+        device = jax.local_devices(backend=device)[0]
+    if not isinstance(device, jax.Device):
+        raise Error(f"{title}: device= takes one of jax.devices(), not {device!r}")
+    if not is_gpu(device) or device.process_index != jax.process_index():
+        raise Error(
+            f"{title}: the class is defined in cuda=, so its objects live on a GPU of this process,"
+            f" but the device is {device}"
+        )
+    return int(device.local_hardware_id)
+
+
+def construct(name: str, kernel: int, statics: str, destroy: int, lock_name: str) -> Instance:
+    device, create = ordinal(name, None), _runtime.open_cuda_object
+    address = reported(name, create, device, construct=kernel, statics=statics, lock_name=lock_name)
+    return Instance(address, destroy=_closer(f"~{name}", address, destroy, lock_name))
+
+
+def adopt(title: str, plain: Instance, device: jax.Device | None) -> Instance:
+    """The owner is let go only after the object's queued work."""
+    address = reported(
+        title, _runtime.open_cuda_object, ordinal(title, device), adopted=plain.address
+    )
+    return Instance(address, plain.value, _closer(title, address, 0, ""), plain.keep)
+
+
+def _closer(title: str, address: int, destroy: int, lock_name: str) -> Callable[[], None]:
+    return lambda: reported(title, _runtime.close_cuda_object, address, destroy, lock_name)

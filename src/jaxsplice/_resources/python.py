@@ -1,0 +1,148 @@
+"""Python classes as resources."""
+
+import inspect
+import numbers
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar, cast
+
+from jaxsplice._errors import SignatureError
+from jaxsplice._kernels.kernel import Access, unique_key
+from jaxsplice._kernels.python import HostKernel
+from jaxsplice._resources.handle import Handle, handle_class
+from jaxsplice._resources.lifetime import Instance
+from jaxsplice._signature import parse
+from jaxsplice._signature.parse import TypeChoices
+
+F = TypeVar("F", bound=Callable[..., object])
+T = TypeVar("T")
+
+_MARK = "_jaxsplice_method"
+
+
+@dataclass(frozen=True)
+class _Declared:
+    """The arguments of `js.method`, until `js.resource` reads them."""
+
+    signature: str
+    types: TypeChoices | None
+    out: bool
+    copy: bool
+    const: bool
+
+
+def method(
+    signature: str,
+    types: TypeChoices | None = None,
+    out: bool = False,
+    copy: bool = False,
+    *,
+    const: bool = False,
+) -> Callable[[F], F]:
+    """Marks a method of a `js.resource` class as an op. The signature leaves out `self`.
+
+    The options are those of `js.host`. `const=True` declares a read: reads may run together, and
+    batch like any op.
+
+    Example:
+        >>> @js.resource
+        ... class Scale:
+        ...     factor = 3
+        ...     @js.method("(x: f32[...]) -> f32[...]", const=True)
+        ...     def apply(self, x):
+        ...         return self.factor * x
+        >>> print(Scale().apply(jnp.ones(2)))
+        [3. 3.]
+    """
+    if callable(signature):
+        raise SignatureError("js.method needs a signature first, as in @js.method('(x: f32)')")
+
+    def mark(function: F) -> F:
+        if not inspect.isfunction(function):
+            raise SignatureError(f"js.method marks a plain def, not {type(function).__name__}")
+        setattr(function, _MARK, _Declared(signature, types, out, copy, const))
+        return cast(F, function)
+
+    return mark
+
+
+class _PythonHandle(Handle, internal=True):
+    __slots__ = ()
+    _class: ClassVar[type]
+    _needed: ClassVar[dict[str, str]]  # For each size that only the object can give, who needs it.
+
+    @classmethod
+    def _construct(
+        cls, args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> tuple[Instance, Mapping[str, int]]:
+        value = cls._class(*args, **kwargs)
+        found = {name: getattr(value, name, None) for name in cls._size_names}
+        sizes = {
+            name: int(size)
+            for name, size in found.items()
+            if isinstance(size, numbers.Integral) and not isinstance(size, bool)
+        }
+        close = getattr(value, "close", None)
+        instance = Instance(id(value), value, close if callable(close) else None)
+        for name, title in cls._needed.items():
+            if name not in sizes:
+                if instance.destroy is not None:
+                    instance.destroy()
+                raise SignatureError(
+                    f"{title}: nothing gives the size '{name}'; set self.{name} to an int in"
+                    " __init__"
+                )
+        return instance, sizes
+
+
+def resource(cls: type[T]) -> type[T]:
+    """Makes a Python class a resource: an object that keeps state between calls from JAX.
+
+    Calling the result constructs the object and gives a handle, which is a pytree. Its methods
+    marked with `js.method` run in program order, once each. The class's own `close()`, if it has
+    one, runs when the object is freed.
+
+    Example:
+        >>> @js.resource
+        ... class Total:
+        ...     def __init__(self):
+        ...         self.sum = 0.0
+        ...     @js.method("(x: f32)")
+        ...     def add(self, x):
+        ...         self.sum += x
+        >>> total = Total()
+        >>> jax.jit(lambda x: total.add(x))(2.0)
+        >>> print(total.unwrap().sum)
+        2.0
+    """
+    if not isinstance(cls, type):
+        raise SignatureError(f"js.resource decorates a class, not {type(cls).__name__}")
+    kernels = []
+    for name in dir(cls):
+        function = inspect.getattr_static(cls, name)
+        if inspect.isfunction(function) and hasattr(function, _MARK):
+            declared = getattr(function, _MARK)
+            signature = parse(declared.signature, declared.types, name=name, owner=cls.__name__)
+            if signature.name != name:
+                raise SignatureError(
+                    f"{cls.__name__}.{name}: its signature names it {signature.name}"
+                )
+            access = Access.READ if declared.const else Access.WRITE
+            kernels.append(
+                HostKernel(signature, function, out=declared.out, copy=declared.copy, access=access)
+            )
+    if not kernels:
+        raise SignatureError(f"{cls.__name__} has no method marked with @js.method(signature)")
+    made = handle_class(
+        _PythonHandle,
+        cls.__name__,
+        unique_key(cls.__qualname__),
+        kernels,
+        _class=cls,
+        _needed={size: k.signature.title for k in kernels for size in k.signature.unbound_sizes},
+        __doc__=cls.__doc__,
+        __module__=cls.__module__,
+        __qualname__=cls.__qualname__,
+    )
+    # A handle is made with the arguments of the class, and has its methods.
+    return cast(type[T], made)

@@ -1,0 +1,40 @@
+"""`js.sync`, and what happens at exit."""
+
+import atexit
+
+from jaxsplice import _runtime
+from jaxsplice._kernels import cuda
+from jaxsplice._order import barrier, queue
+from jaxsplice._resources import lifetime
+
+
+def sync() -> None:
+    """Waits for this thread's method calls and taps, and frees the objects that nothing can reach.
+
+    If one of those calls failed, it raises that failure, once. Every object is usable afterwards.
+    Call it before handing an object to another thread.
+
+    Example:
+        >>> seen = []
+        >>> jax.jit(lambda x: js.tap(seen.append, x))(1.5)
+        >>> js.sync()
+        >>> print(seen[0])
+        1.5
+    """
+    queue.require_top_level("js.sync")
+    own = queue.current.queue
+    own.wait()
+    cuda.release_retired(barrier.wait_for_every_device)
+    lifetime.sweep()
+    own.raise_failure()
+
+
+# Registered at import, so that it runs after any exit handler of the user's that uses a resource.
+@atexit.register
+def _finish() -> None:
+    try:
+        queue.current.queue.wait()
+        lifetime.free_all()
+        queue.current.queue.raise_failure()
+    finally:
+        _runtime.close_interpreter()
