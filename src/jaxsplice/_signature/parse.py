@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import math
 import re
-import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -22,6 +21,7 @@ from jaxsplice._signature.annotations import (
     read_dtype,
     read_static,
 )
+from jaxsplice._signature.literals import respell
 from jaxsplice._signature.model import ArraySpec, ClassSignature, Element, Part, Signature, Variable
 from jaxsplice._signature.types import COMPLEX_OF, REAL_OF, DType, spell
 
@@ -116,8 +116,7 @@ def _trimmed(text: str) -> str:
 def _header(text: str) -> ast.FunctionDef:
     too_deep = Malformed(f"it nests more than {limits.NESTING} deep")
     try:
-        with warnings.catch_warnings(action="ignore"):
-            body = ast.parse(f"def f{text}: pass").body
+        body = ast.parse(f"def f{respell(text)}: pass").body
     except (RecursionError, MemoryError):
         raise too_deep from None
     except (SyntaxError, ValueError) as error:
