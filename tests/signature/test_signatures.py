@@ -1,6 +1,8 @@
 """Every row of the signature table, its errors and its limits."""
 
 import contextlib
+import math
+import struct
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxsplice as js
-from jaxsplice._signature import DType, parse, parse_class
+from jaxsplice._signature import DType, Statics, parse, parse_class
 
 
 def ones(signature, **options):
@@ -79,6 +81,17 @@ def test_statics_arrive_as_python_values_and_never_share_a_cache_entry():
 
     assert [op(1.0), op(x=1.0, s=0.0), op(1.0, s=-0.0)] == [1, 1, -1]
     assert repr(seen[0]) == repr({"k": -3, "s": 1.0, "on": False, "t": "é\0;"})
+
+
+def test_statics_that_a_kernel_can_tell_apart_have_different_keys():
+    def payload_nan():
+        return struct.unpack("d", struct.pack("Q", 0x7FF8_0000_0000_0001))[0]
+
+    values = [math.nan, -math.nan, payload_nan(), 0.0, -0.0, 0, False, 1, 1.0, True, "1", "nan"]
+    values += [Statics({"k": math.nan}).key.removeprefix("k="), "1, j=2"]
+    statics = [Statics({"k": value}) for value in values] + [Statics({"k": 1, "j": 2})]
+    assert len({each.key for each in statics}) == len(set(statics)) == len(statics)
+    assert Statics({"k": payload_nan()}) in set(statics)
 
 
 def test_weak_values_adapt_and_others_do_not():

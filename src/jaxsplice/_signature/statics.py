@@ -1,6 +1,8 @@
 """Matches the Python arguments of a call with a signature's arrays and static keywords."""
 
+import math
 import numbers
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -25,8 +27,16 @@ class Statics(Mapping[str, StaticValue]):
 
     def __init__(self, values: Mapping[str, StaticValue]) -> None:
         self._values = dict(values)
-        # Compared as text, because 0.0 == -0.0 and nan != nan.
-        self._key = repr(self._values)
+        self._key = ", ".join(f"{name}={_exact(value)}" for name, value in self._values.items())
+
+    @property
+    def key(self) -> str:
+        """Text that is equal only for the same names, types and bits, in every process.
+
+        Equality and the hash use it. The values would not do, as `0.0 == -0.0` and `nan != nan`,
+        nor would `repr`, which writes every NaN alike.
+        """
+        return self._key
 
     def __getitem__(self, name: str) -> StaticValue:
         return self._values[name]
@@ -45,6 +55,12 @@ class Statics(Mapping[str, StaticValue]):
 
     def __repr__(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+
+
+def _exact(value: StaticValue) -> str:
+    if isinstance(value, float) and math.isnan(value):
+        return f"nan(0x{struct.pack('>d', value).hex()})"
+    return repr(value)
 
 
 def convert(static: Static, value: Any) -> StaticValue:
