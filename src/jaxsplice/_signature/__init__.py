@@ -1,4 +1,10 @@
-"""Reads signatures, and binds them to the shapes, types and static values of a call."""
+"""Reads signatures, and binds them to the shapes, types and static values of a call.
+
+`parse` turns text such as `matvec(a: T[m, n], x: T[n]) -> T[m]` into a `Signature`, once for each
+op. A call then takes three steps: `bind_arguments` separates its arrays from its static values,
+`choose_variant` picks a type for `T`, and `bind_shapes` finds `m`, `n` and the batch. Each raises
+a `SignatureError` that names the argument at fault. Nothing here imports JAX.
+"""
 
 from jaxsplice._signature.model import (
     ArraySpec,

@@ -25,6 +25,7 @@ def is_variable(name: str) -> bool:
 
 
 def read_array(name: str, node: ast.expr) -> ArraySpec:
+    """Reads an annotation, from a bare `f32` to a full `T.complex[..., m, n].F`."""
     text = ast.unparse(node)
     fortran = False
     if isinstance(node, ast.Attribute) and node.attr == "F":
@@ -34,15 +35,17 @@ def read_array(name: str, node: ast.expr) -> ArraySpec:
         axes = list(node.slice.elts) if isinstance(node.slice, ast.Tuple) else [node.slice]
         node = node.value
     takes_batch = bool(axes) and _is_ellipsis(axes[0])
-    if len(axes) - takes_batch > limits.RANK:
+    core = axes[1:] if takes_batch else axes
+    if len(core) > limits.RANK:
         raise Malformed(f"'{text}' has more than {limits.RANK} axes")
-    sizes = tuple(_read_size(axis) for axis in axes[takes_batch:])
+    sizes = tuple(_read_size(axis) for axis in core)
     if fortran and not sizes:
         raise Malformed(f"'.F' follows core axes, as in f64[m, n].F, but '{text}' has none")
     return ArraySpec(name, _read_element(node), sizes, takes_batch, fortran, text)
 
 
 def read_static(argument: ast.arg, default: ast.expr | None) -> Static:
+    """Reads a static keyword, such as `k: int = 3`."""
     name, annotation = argument.arg, argument.annotation
     if not isinstance(annotation, ast.Name) or annotation.id not in STATIC_TYPES:
         raise Malformed(
@@ -60,6 +63,7 @@ def read_static(argument: ast.arg, default: ast.expr | None) -> Static:
 
 
 def read_dtype(name: str) -> DType:
+    """The type with this name. The error for an unknown one suggests the nearest."""
     if name in DType.__members__:
         return DType[name]
     near = difflib.get_close_matches(name, list(DType.__members__), n=1)

@@ -15,6 +15,8 @@ Variant = tuple[DType, ...]
 
 
 class Part(enum.Enum):
+    """Which type an array takes from its variable: that type, or its real or complex match."""
+
     SAME = ""
     REAL = "real"
     COMPLEX = "complex"
@@ -34,6 +36,8 @@ class Element:
 
 @dataclass(frozen=True)
 class Variable:
+    """A type variable such as `T`, and the types that it may be."""
+
     name: str
     choices: tuple[DType, ...]
 
@@ -46,7 +50,7 @@ class ArraySpec:
     element: DType | Element
     sizes: tuple[Size, ...]  # The core axes.
     takes_batch: bool  # Declared with `...`.
-    fortran: bool
+    fortran: bool  # Declared with `.F`: the core axes are column-major.
     text: str  # The annotation, such as "f32[m, n]".
     in_place: int | None = None  # For a result, the index of the argument that it updates.
 
@@ -60,9 +64,11 @@ class ArraySpec:
 
 @dataclass(frozen=True)
 class Static:
+    """A keyword such as `k: int = 3`, whose value is fixed when a call is traced."""
+
     name: str
     type: type  # int, float, bool or str.
-    default: StaticValue | None = None
+    default: StaticValue | None = None  # None if a call must pass it.
 
 
 @dataclass(frozen=True)
@@ -76,6 +82,12 @@ class ClassSignature:
 
 @dataclass(frozen=True)
 class Signature:
+    """A function or method: the arrays and static values that it takes, and the arrays it gives.
+
+    It describes one item of a batch, unless it `takes_batch`. Its sizes are still names and its
+    types may be variables; each call gives them values.
+    """
+
     name: str
     owner: str | None  # The class, for a method.
     arguments: tuple[ArraySpec, ...]
@@ -113,6 +125,7 @@ class Signature:
         return list(itertools.product(*(variable.choices for variable in self.variables)))
 
     def dtype(self, array: ArraySpec, variant: Variant) -> DType:
+        """The type of one of the signature's arrays, once its variables are chosen."""
         if isinstance(array.element, DType):
             return array.element
         names = [variable.name for variable in self.variables]

@@ -7,7 +7,6 @@ import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,6 +33,7 @@ _CLASS = re.compile(rf"class\s+({_NAME})\s*(\(.*)?", re.DOTALL)
 
 
 def is_class(text: str) -> bool:
+    """Whether the text is for `parse_class` rather than for `parse`."""
     return isinstance(text, str) and re.match(r"\s*class\s", text) is not None
 
 
@@ -79,6 +79,7 @@ def parse(
 
 
 def parse_class(text: str) -> ClassSignature:
+    """Reads `class Table(dim: int)`. Every parameter of a constructor is a static."""
     with _reporting(text):
         match = _CLASS.fullmatch(_trimmed(text))
         if match is None:
@@ -95,6 +96,7 @@ def parse_class(text: str) -> ClassSignature:
 
 @contextlib.contextmanager
 def _reporting(text: object) -> Iterator[None]:
+    """Turns `Malformed` into a `SignatureError` that quotes the text."""
     try:
         yield
     except Malformed as problem:
@@ -114,6 +116,7 @@ def _trimmed(text: str) -> str:
 
 
 def _header(text: str) -> ast.FunctionDef:
+    """The syntax tree of `(parameters) -> results`, which must be a plain and shallow header."""
     too_deep = Malformed(f"it nests more than {limits.NESTING} deep")
     try:
         body = ast.parse(f"def f{respell(text)}: pass").body
@@ -124,7 +127,8 @@ def _header(text: str) -> ast.FunctionDef:
     header = body[0]
     if len(body) != 1 or not isinstance(header, ast.FunctionDef) or len(header.body) != 1:
         raise Malformed("it must be one def header, with no body")
-    # The header, its arguments and an annotation take the first few levels.
+    # Walks the tree level by level, so that a deep one is refused before anything recurses into
+    # it. The 8 extra levels are for the header, its arguments and an annotation.
     level: list[ast.AST] = [header]
     for _ in range(limits.NESTING + 8):
         level = [child for node in level for child in ast.iter_child_nodes(node)]
@@ -153,6 +157,7 @@ def _read_argument(argument: ast.arg) -> ArraySpec:
 
 
 def _read_results(node: ast.expr | None, arguments: tuple[ArraySpec, ...]) -> tuple[ArraySpec, ...]:
+    """What follows the arrow. An argument's name there means that it is updated in place."""
     if node is None or (isinstance(node, ast.Constant) and node.value is None):
         nodes = []
     else:
@@ -177,6 +182,7 @@ def _read_results(node: ast.expr | None, arguments: tuple[ArraySpec, ...]) -> tu
 def _read_variables(
     arguments: tuple[ArraySpec, ...], results: tuple[ArraySpec, ...], types: TypeChoices | None
 ) -> tuple[Variable, ...]:
+    """The type variables in order of first use. One that `types` omits is f32 or f64."""
     if not isinstance(types, Mapping | None) or not all(
         isinstance(name, str) and is_variable(name) for name in types or ()
     ):
@@ -198,7 +204,7 @@ def _read_variables(
     return tuple(variables)
 
 
-def _read_choices(name: str, choices: Any) -> tuple[DType, ...]:
+def _read_choices(name: str, choices: Sequence[DTypeLike]) -> tuple[DType, ...]:
     try:
         listed = [choices] if isinstance(choices, str) else list(choices)
         names = [item if isinstance(item, str) else spell(np.dtype(item)) for item in listed]

@@ -3,18 +3,21 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import cast
 
 from jaxsplice._errors import SignatureError
 from jaxsplice._signature import limits
 from jaxsplice._signature.model import ArraySpec, Signature, Variant
 from jaxsplice._signature.sizes import OPERATIONS, Formula, Operations, evaluate
 
-Shape = tuple[Any, ...]  # Sizes are ints, or symbolic under jax.export.
+Shape = tuple[int, ...]
+"""An array's shape. Under `jax.export` a symbolic size may stand in for any of the ints."""
 
 
 @dataclass(frozen=True)
 class Shapes:
+    """The shapes of one call. A result's full shape is `batch` followed by its core axes."""
+
     batch: Shape  # The broadcast of the arguments' leading axes.
     arguments: tuple[Shape, ...]  # Core axes only.
     results: tuple[Shape, ...]  # Core axes only.
@@ -24,10 +27,15 @@ def bind_shapes(
     signature: Signature,
     variant: Variant,
     shapes: Sequence[Shape],
-    known: Mapping[str, Any],
+    known: Mapping[str, object],
     operations: Operations = OPERATIONS,
 ) -> Shapes:
-    """`known` holds the sizes given by static keywords, or by a method's object."""
+    """Checks the `shapes` of a call's arguments, and works out those of its results.
+
+    The axes that the signature declares are an argument's last ones, its core. Any before them
+    are its batch, and the arguments' batches broadcast as in NumPy. `known` holds the sizes given
+    by static keywords, or by a method's object.
+    """
     title = signature.title
     leading, cores = [], []
     for argument, shape in zip(signature.arguments, shapes, strict=True):
@@ -62,9 +70,11 @@ def bind_shapes(
 
 
 def _bind_names(
-    signature: Signature, cores: list[Shape], known: Mapping[str, Any]
-) -> dict[str, Any]:
-    sizes = {name: known[name] for name in signature.size_names if name in known}
+    signature: Signature, cores: list[Shape], known: Mapping[str, object]
+) -> dict[str, int]:
+    """The value of each named size, on which every axis with that name must agree."""
+    # The parser has checked that a static which names a size is an int.
+    sizes = {name: cast(int, known[name]) for name in signature.size_names if name in known}
     sources: dict[str, ArraySpec] = {}
     for argument, core in zip(signature.arguments, cores, strict=True):
         for name, actual in zip(argument.sizes, core, strict=True):
@@ -87,8 +97,9 @@ def _bind_names(
 
 
 def _broadcast(signature: Signature, leading: list[Shape]) -> Shape:
+    """The batch shape: the broadcast of each argument's `leading` axes."""
     rank = max(map(len, leading), default=0)
-    batch: list[Any] = [1] * rank
+    batch = [1] * rank
     sources = [0] * rank
     for index, shape in enumerate(leading):
         for axis, size in enumerate(shape, rank - len(shape)):
@@ -105,7 +116,7 @@ def _broadcast(signature: Signature, leading: list[Shape]) -> Shape:
 
 
 def _check_limits(
-    signature: Signature, variant: Variant, bound: Shapes, sizes: Mapping[str, Any]
+    signature: Signature, variant: Variant, bound: Shapes, sizes: Mapping[str, int]
 ) -> None:
     title = signature.title
     if len(bound.batch) + max(map(len, bound.arguments + bound.results), default=0) > limits.RANK:
@@ -125,5 +136,6 @@ def _check_limits(
             )
 
 
-def _with(sizes: Mapping[str, Any]) -> str:
+def _with(sizes: Mapping[str, int]) -> str:
+    """The end of a message, such as ` with m=2, n=3`."""
     return " with " + ", ".join(f"{name}={size}" for name, size in sizes.items()) if sizes else ""

@@ -3,9 +3,9 @@
 import operator
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
 
-Operations = Mapping[str, Callable[[Any, Any], Any]]
+Operations = Mapping[str, Callable[[int, int], int]]
+"""How each operation of a formula is computed. Symbolic sizes need their own `min` and `max`."""
 
 OPERATIONS: Operations = {
     "+": operator.add,
@@ -19,6 +19,8 @@ OPERATIONS: Operations = {
 
 @dataclass(frozen=True)
 class Formula:
+    """One operation on two sizes: `n + 1` is `Formula("+", "n", 1)`."""
+
     operation: str  # A key of OPERATIONS.
     left: "Size"
     right: "Size"
@@ -36,7 +38,7 @@ def names_in(size: Size) -> Iterator[str]:
         yield from names_in(size.right)
 
 
-def evaluate(size: Size, known: Mapping[str, Any], operations: Operations = OPERATIONS) -> Any:
+def evaluate(size: Size, known: Mapping[str, int], operations: Operations = OPERATIONS) -> int:
     """The size's value. Known sizes may be symbolic, given `operations` that accept them."""
     if isinstance(size, Formula):
         left, right = (evaluate(side, known, operations) for side in (size.left, size.right))

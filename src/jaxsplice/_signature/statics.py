@@ -4,7 +4,7 @@ import math
 import numbers
 import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,7 +12,10 @@ from jaxsplice._errors import SignatureError
 from jaxsplice._signature import limits
 from jaxsplice._signature.model import Signature, Static, StaticValue
 
-_ACCEPTED: dict[type, Any] = {
+_Argument = TypeVar("_Argument")
+
+# For each type of static, the classes whose values are converted to it.
+_ACCEPTED: dict[type, type | tuple[type, ...]] = {
     int: numbers.Integral,
     float: numbers.Real,
     bool: (bool, np.bool_),
@@ -83,7 +86,8 @@ def convert(static: Static, value: Any) -> StaticValue:
     return value
 
 
-def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, Any]) -> Statics:
+def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, object]) -> Statics:
+    """The `given` keywords, checked and with defaults filled in. Errors start with `title`."""
     values = {}
     for static in declared:
         if static.name in given:
@@ -113,8 +117,8 @@ def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, Any
 
 
 def bind_arguments(
-    signature: Signature, args: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], Statics]:
+    signature: Signature, args: Sequence[_Argument], keywords: Mapping[str, _Argument]
+) -> tuple[tuple[_Argument, ...], Statics]:
     """Splits a call into its arrays, in the signature's order, and its static values."""
     title, declared = signature.title, signature.arguments
     if len(args) > len(declared):

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Kind(enum.IntEnum):
-    """A Python number or weakly typed array adapts to its own kind and to the later ones."""
+    """A family of types. A weakly typed value adapts to its own kind and to the later ones."""
 
     BOOL = 0
     INTEGER = 1
@@ -42,7 +42,7 @@ class DType(enum.Enum):
 
 NEEDS_X64 = frozenset({DType.i64, DType.u64, DType.f64, DType.c128})
 COMPLEX_OF = {DType.f32: DType.c64, DType.f64: DType.c128}
-REAL_OF = {whole: part for part, whole in COMPLEX_OF.items()}
+REAL_OF = {complex_: real for real, complex_ in COMPLEX_OF.items()}
 BY_NUMPY = {dtype.value: dtype for dtype in DType}
 
 

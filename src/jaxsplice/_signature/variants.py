@@ -1,8 +1,7 @@
 """Chooses the types of a call."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxsplice._errors import SignatureError
 from jaxsplice._signature.model import ArraySpec, Element, Signature, Variable, Variant
@@ -15,10 +14,11 @@ _X64 = "jax.config.update('jax_enable_x64', True)"
 class Given:
     """The type of an argument as it was passed. A Python number is weak."""
 
-    dtype: Any
+    dtype: Hashable  # NumPy's, or one of JAX's own, such as that of a PRNG key.
     weak: bool
 
     def fits(self, dtype: DType) -> bool:
+        """Whether the argument has this type, or is weak and can adapt to it."""
         own = BY_NUMPY.get(self.dtype)
         return own is dtype or (own is not None and self.weak and own.kind <= dtype.kind)
 
@@ -27,6 +27,10 @@ class Given:
 
 
 def choose_variant(signature: Signature, given: Sequence[Given], x64: bool) -> Variant:
+    """Picks a type for each type variable, and checks every argument against the result.
+
+    Nothing is cast, except that weak values adapt. `x64` is whether `jax_enable_x64` is on.
+    """
     passed = list(zip(signature.arguments, given, strict=True))
     variant = tuple(_choose(signature, variable, passed, x64) for variable in signature.variables)
     for array in (*signature.arguments, *signature.results):
@@ -48,6 +52,7 @@ def choose_variant(signature: Signature, given: Sequence[Given], x64: bool) -> V
 def _choose(
     signature: Signature, variable: Variable, passed: list[tuple[ArraySpec, Given]], x64: bool
 ) -> DType:
+    """The type for one variable. Of several that fit, the nearest to what was passed wins."""
     uses = [
         (argument, argument.element.part, actual)
         for argument, actual in passed
@@ -69,6 +74,7 @@ def _choose(
     return min(choices, key=distance)
 
 
+# JAX's default types, without and with jax_enable_x64.
 _USUAL = {
     False: {DType.i32, DType.f32, DType.c64},
     True: {DType.i64, DType.f64, DType.c128},
