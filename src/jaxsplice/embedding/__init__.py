@@ -8,9 +8,9 @@ Example:
     Array([-2., -2.], dtype=float32)
 """
 
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError
 from jaxsplice.embedding._initializers import Normal, Uniform, Zeros
 from jaxsplice.embedding._keys import Keys, keys
-from jaxsplice.embedding._manifest import CheckpointError
 from jaxsplice.embedding._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
 from jaxsplice.embedding._table import Table
 

@@ -11,10 +11,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jaxsplice as js
-from jaxsplice.embedding import _allocator, _contents, _load, _rows, _save, _shards, _tfra
+from jaxsplice.embedding import _allocator, _contents, _rows, _shards
+from jaxsplice.embedding._checkpoint import load, save, tfra
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError
 from jaxsplice.embedding._initializers import Initializer, Normal
 from jaxsplice.embedding._keys import Array, as_words, to_words
-from jaxsplice.embedding._manifest import CheckpointError
 from jaxsplice.embedding._optimizers import SGD, Optimizer
 from jaxsplice.embedding._options import integer
 from jaxsplice.embedding._settings import MAX_KEYS, Settings
@@ -153,12 +154,12 @@ class Table:
 
         With several processes, all of them call it, with the same shared folder. Eager only.
         """
-        _save.save(self._shards, Path(folder))
+        save.save(self._shards, Path(folder))
 
     @classmethod
     def load(cls, folder: Folder, *, mesh: Mesh | None = None, axis: str | None = None) -> "Table":
         """Reads a checkpoint, onto any number of shards. Training goes on bit for bit."""
-        settings, shards = _load.load(Path(folder), mesh, axis)
+        settings, shards = load.load(Path(folder), mesh, axis)
         return cls._assemble((settings.dim, settings.key_dtype), [shards])
 
     @classmethod
@@ -171,7 +172,7 @@ class Table:
         """
         table = cls(dim, **options)
         count = 0
-        for keys, rows in _tfra.blocks(_tfra.find(Path(folder), table.dim, name), table.dim):
+        for keys, rows in tfra.blocks(tfra.find(Path(folder), table.dim, name), table.dim):
             table.insert(keys, rows)
             js.sync()  # Blocks must not pile up in the queue.
             count += len(keys)

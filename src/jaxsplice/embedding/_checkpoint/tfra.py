@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from jaxsplice.embedding._load import BLOCK_BYTES
-from jaxsplice.embedding._manifest import CheckpointError
+from jaxsplice.embedding._checkpoint.load import BLOCK_BYTES
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError
 
 _FILE = re.compile(
     r"(?P<stem>(?P<name>.+)_mht_(?P<part>\d+)of(?P<parts>\d+)"

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxsplice as js
-from jaxsplice.embedding._progress import Progress
+from jaxsplice.embedding._checkpoint.progress import Progress
 from jaxsplice.embedding._settings import Settings
 
 NAME = "manifest.json"

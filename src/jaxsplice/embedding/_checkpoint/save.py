@@ -15,9 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from jaxsplice.embedding import _contents, _manifest
-from jaxsplice.embedding._manifest import CheckpointError, Manifest, ShardFile
-from jaxsplice.embedding._progress import Progress
+from jaxsplice.embedding import _contents
+from jaxsplice.embedding._checkpoint import manifest
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError, Manifest, ShardFile
+from jaxsplice.embedding._checkpoint.progress import Progress
 from jaxsplice.embedding._shards import Shards
 
 _PATH_BYTES = 4096  # One length for all paths, so that saving compiles once.
@@ -33,8 +34,8 @@ def save(shards: Shards, folder: Path) -> None:
 
         def begin() -> str | None:
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(_manifest.locked(folder, shared=False))
-            if _manifest.is_foreign(folder):
+            stack.enter_context(manifest.locked(folder, shared=False))
+            if manifest.is_foreign(folder):
                 return None
             _remove_leftovers(folder)
             return secrets.token_hex(8)
@@ -42,7 +43,7 @@ def save(shards: Shards, folder: Path) -> None:
         token = _by_leader(shards, folder, begin)
         if token is None:
             raise CheckpointError(
-                f"{folder / _manifest.NAME} belongs to another program; save to an empty folder"
+                f"{folder / manifest.NAME} belongs to another program; save to an empty folder"
             )
         paths = [
             folder / f"shard-{shard:05}-of-{shards.count:05}.{token}.safetensors"
@@ -59,7 +60,7 @@ def save(shards: Shards, folder: Path) -> None:
 
         def commit() -> None:
             try:
-                _manifest.write(folder, Manifest(settings, files))
+                manifest.write(folder, Manifest(settings, files))
             finally:
                 _remove_leftovers(folder)
 
@@ -82,8 +83,8 @@ def _write_shards(
     def finish(shard: int) -> dict[str, Any]:
         if code := int(codes[shard]):
             raise OSError(code, os.strerror(code))
-        file = _manifest.describe(paths[shard], progress)
-        _manifest.flush(paths[shard])
+        file = manifest.describe(paths[shard], progress)
+        manifest.flush(paths[shard])
         return dataclasses.asdict(file)
 
     return tuple(ShardFile(**file) for file in _together(shards, folder, finish))
@@ -112,12 +113,12 @@ def _by_leader(shards: Shards, folder: Path, work: Callable[[], Any]) -> Any:
 def _remove_leftovers(folder: Path) -> None:
     """Removes the shard files of older and of killed saves."""
     current = set()
-    if (folder / _manifest.NAME).exists():
+    if (folder / manifest.NAME).exists():
         try:
-            current = {file.name for file in _manifest.read(folder).files}
+            current = {file.name for file in manifest.read(folder).files}
         except CheckpointError:
             return  # A newer release may still be able to use them.
-    ours = [path for path in folder.iterdir() if _manifest.SHARD_FILE.fullmatch(path.name)]
+    ours = [path for path in folder.iterdir() if manifest.SHARD_FILE.fullmatch(path.name)]
     _remove([path for path in ours if path.name not in current])
 
 

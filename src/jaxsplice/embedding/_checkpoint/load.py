@@ -8,10 +8,11 @@ import safetensors
 from jax.sharding import Mesh
 
 import jaxsplice as js
-from jaxsplice.embedding import _contents, _manifest, _shards
+from jaxsplice.embedding import _contents, _shards
+from jaxsplice.embedding._checkpoint import manifest
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError, ShardFile
+from jaxsplice.embedding._checkpoint.progress import Progress
 from jaxsplice.embedding._keys import as_words
-from jaxsplice.embedding._manifest import CheckpointError, ShardFile
-from jaxsplice.embedding._progress import Progress
 from jaxsplice.embedding._settings import Settings
 from jaxsplice.embedding._shards import Shards
 
@@ -35,13 +36,13 @@ class _Group:
 
 
 def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, Shards]:
-    with _manifest.locked(folder, shared=True):
-        manifest = _manifest.read(folder)
-        settings = manifest.settings
-        paths = [folder / file.name for file in manifest.files]
-        total = sum(map(_check_size, paths, manifest.files))
+    with manifest.locked(folder, shared=True):
+        saved = manifest.read(folder)
+        settings = saved.settings
+        paths = [folder / file.name for file in saved.files]
+        total = sum(map(_check_size, paths, saved.files))
         with Progress(f"Loading {folder.name}", 2 * total) as progress:
-            for path, file in zip(paths, manifest.files, strict=True):
+            for path, file in zip(paths, saved.files, strict=True):
                 _check_contents(path, file, progress)
             groups = _groups(settings)
             lengths = [_lengths(path, groups) for path in paths]
@@ -92,7 +93,7 @@ def _check_size(path: Path, file: ShardFile) -> int:
 
 
 def _check_contents(path: Path, file: ShardFile, progress: Progress) -> None:
-    if _manifest.describe(path, progress) != file:
+    if manifest.describe(path, progress) != file:
         raise CheckpointError(f"{path} is corrupt: its checksum does not match the manifest")
 
 
