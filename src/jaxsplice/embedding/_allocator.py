@@ -10,9 +10,9 @@ import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-_GLIBC_RECYCLES = 2**25
-_THREAD_HEAP = 2**26  # A thread's heap is unmapped once empty, unless the padding is as large.
-_MOST = 2**29
+_GLIBC_RECYCLES = 2**25  # The largest block that glibc recycles untuned.
+_THREAD_HEAP = 2**26  # A thread's heap. It is unmapped once empty, unless the padding is as large.
+_MOST = 2**29  # The highest threshold that we set.
 _threshold = _GLIBC_RECYCLES
 
 

@@ -14,13 +14,13 @@ from jaxsplice.embedding._shards import Shards
 
 @dataclasses.dataclass(frozen=True)
 class Counts:
-    """In the order of `counts` in report.h."""
+    """The totals of a table or a shard, in the order that `counts` in report.h writes them."""
 
     size: int
     bytes: int
     evictions: int
-    waiting: int
-    pending: int
+    waiting: int  # Keys that were seen too seldom to be admitted.
+    pending: int  # Keys with a gradient for the next step.
 
 
 def counts_by_shard(caller: str, shards: Shards) -> list[Counts]:
@@ -33,11 +33,15 @@ def counts(caller: str, shards: Shards) -> Counts:
 
 
 def settings(caller: str, shards: Shards) -> Settings:
-    """Kept in the C++ object, so that tables that differ only in them share compiled code."""
+    """Reads the settings back from the C++ object.
+
+    They are kept there, not in the pytree, so that tables that differ only in them share traces.
+    """
     return Settings.from_json(json.loads(_now(caller, shards, "describe")[0].tobytes()))
 
 
 def export(shards: Shards) -> tuple[np.ndarray, np.ndarray]:
+    """The keys of all shards in ascending order, and their rows."""
     most = max(part.size for part in counts_by_shard("Table.export", shards))
     room = -1
     while most > room:  # Again only if another thread made the table grow.
@@ -51,12 +55,13 @@ def export(shards: Shards) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _round_up(count: int) -> int:
-    """Each size compiles anew, so there are four sizes to a doubling."""
+    """A buffer size above `count`. Each compiles anew, so there are only four to a doubling."""
     unit = max(256, 1 << max(count.bit_length() - 3, 0))
     return (count // unit + 1) * unit
 
 
 def _now(caller: str, shards: Shards, method: str) -> list[np.ndarray]:
+    """Each shard's result of a method, on the host. It is an error under a transformation."""
     results = shards.each(method)
     if isinstance(results[0], jax.core.Tracer):
         raise js.Error(f"{caller} is eager only: call it outside jit and other transformations")

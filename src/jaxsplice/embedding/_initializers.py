@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 from jaxsplice.embedding._options import FLOAT32_MAX, set_real
 
@@ -16,7 +15,7 @@ class Zeros:
         Array([0., 0.], dtype=float32)
     """
 
-    def _statics(self) -> dict[str, Any]:
+    def _statics(self) -> dict[str, float]:
         return {"initializer": 0, "offset": 0.0, "scale": 0.0}
 
 
@@ -35,7 +34,7 @@ class Normal:
     def __post_init__(self) -> None:
         set_real(self, "stddev")
 
-    def _statics(self) -> dict[str, Any]:
+    def _statics(self) -> dict[str, float]:
         return {"initializer": 1, "offset": 0.0, "scale": self.stddev}
 
 
@@ -60,7 +59,7 @@ class Uniform:
         object.__setattr__(self, "high", high)
         set_real(self, "high", self.low, self.low + FLOAT32_MAX)
 
-    def _statics(self) -> dict[str, Any]:
+    def _statics(self) -> dict[str, float]:
         return {"initializer": 2, "offset": self.low, "scale": self.high - self.low}
 
 

@@ -3,15 +3,16 @@
 import dataclasses
 import hashlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import DTypeLike
 
 import jaxsplice as js
-
-Array = jax.Array | np.ndarray
+from jaxsplice.embedding._types import HostOrDeviceArray, IdsLike
 
 
 @jax.tree_util.register_dataclass
@@ -28,8 +29,8 @@ class Keys:
         ((2, 2), [3, 1099511627776])
     """
 
-    low: Array
-    high: Array
+    low: HostOrDeviceArray
+    high: HostOrDeviceArray
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -48,15 +49,15 @@ class Keys:
     def __len__(self) -> int:
         return len(self.low)
 
-    def __iter__(self) -> Any:
-        # JAX clamps an index that is out of range, so the default iteration would never end.
+    def __iter__(self) -> Iterator["Keys"]:
+        # Stops at the length. The default waits for an IndexError, but JAX clamps the index.
         return (self[i] for i in range(len(self)))
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return from_words(np.stack([np.asarray(self.low), np.asarray(self.high)], axis=-1))
 
 
-def keys(values: Any) -> Keys:
+def keys(values: IdsLike) -> Keys:
     """Wraps integers of up to 64 bits, or strings, so that they pass through `jit` whole.
 
     An unsigned key is the `int64` with the same bits. A string's key is the 8-byte BLAKE2b digest
@@ -75,7 +76,7 @@ def keys(values: Any) -> Keys:
     return Keys(words[..., 0].copy(), words[..., 1].copy())
 
 
-def to_words(caller: str, ids: Any, key_dtype: str) -> Array:
+def to_words(caller: str, ids: IdsLike, key_dtype: str) -> HostOrDeviceArray:
     """Keys as `uint32[..., 2]`, the low word first."""
     if isinstance(ids, Keys):
         return _join(caller, ids, key_dtype)
@@ -92,22 +93,26 @@ def to_words(caller: str, ids: Any, key_dtype: str) -> Array:
 
 
 def as_words(values: np.ndarray) -> np.ndarray:
+    """A view of `int64[...]` as `uint32[..., 2]`, which JAX does not truncate."""
     return np.ascontiguousarray(values[..., None]).view(np.uint32)
 
 
 def from_words(words: np.ndarray) -> np.ndarray:
+    """The inverse of `as_words`."""
     return np.ascontiguousarray(words).view(np.int64)[..., 0]
 
 
 @jax.jit
 def _split(ids: jax.Array) -> jax.Array:
+    """The words of a JAX array of integers. Narrow ones are sign-extended."""
     if ids.dtype.itemsize == 8:
         return jax.lax.bitcast_convert_type(ids, np.uint32)
     high = jnp.where(ids < 0, np.uint32(2**32 - 1), np.uint32(0))
     return jnp.stack([ids.astype(np.uint32), high], axis=-1)
 
 
-def _join(caller: str, ids: Keys, key_dtype: str) -> Array:
+def _join(caller: str, ids: Keys, key_dtype: str) -> HostOrDeviceArray:
+    """The words of a `Keys`."""
     if key_dtype == "int32":
         raise js.SignatureError(
             f'{caller}: embedding.keys holds 64-bit keys, but this table has key_dtype="int32"; '
@@ -123,6 +128,7 @@ def _join(caller: str, ids: Keys, key_dtype: str) -> Array:
 
 
 def _check_jax_array(caller: str, ids: jax.Array, key_dtype: str) -> None:
+    """Refuses an array whose keys may not fit the table, or may have been truncated already."""
     if not jnp.issubdtype(ids.dtype, np.integer):
         raise _not_keys(caller, ids.dtype)
     if key_dtype == "int32" and not np.can_cast(ids.dtype, np.int32):
@@ -139,12 +145,13 @@ def _check_jax_array(caller: str, ids: jax.Array, key_dtype: str) -> None:
         )
 
 
-def _on_host(caller: str, ids: Any, key_dtype: str) -> np.ndarray:
+def _on_host(caller: str, ids: IdsLike, key_dtype: str) -> np.ndarray:
+    """Keys that are not in a JAX array, as `int64`."""
     if isinstance(ids, (list, tuple)):
         for leaf in jax.tree.leaves(ids):
             if isinstance(leaf, jax.Array):
                 _check_jax_array(caller, leaf, key_dtype)
-    # NumPy would turn a list that mixes 2**63 and -1 into floats, and 1 beside "a" into "1".
+    # A list is read as objects, or NumPy would make floats of [2**63, -1] and text of [1, "a"].
     array = np.asarray(ids, dtype=None if hasattr(ids, "__array__") else object)
     if array.dtype.kind == "u" and key_dtype == "int32":
         array = np.minimum(array.astype(np.uint64), np.uint64(2**63 - 1))  # Must not wrap to -1.
@@ -157,6 +164,7 @@ def _on_host(caller: str, ids: Any, key_dtype: str) -> np.ndarray:
 
 
 def _bits(caller: str, value: object, key_dtype: str) -> int:
+    """One integer or string as an unsigned 64-bit key."""
     if isinstance(value, (str, bytes)):
         if key_dtype == "int32":
             raise js.SignatureError(f'{caller}: strings need a table with key_dtype="int64"')

@@ -1,10 +1,17 @@
 """The C++ table, built on first use."""
 
 import functools
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, cast
+
+from jax.sharding import Mesh
 
 import jaxsplice as js
+
+# The size in 32-bit words of an offer: the keys that one shard would evict first, which it shows
+# to the others. It must equal kOfferWords in shards.h.
+_OFFER_WORDS = 6150
 
 _SIGNATURES = (
     "class Table(dim: int, state_dim: int, optimizer: int, learning_rate: float, b1: float,"
@@ -38,8 +45,8 @@ _SIGNATURES = (
     "Table.require_room(shortages: i32)",
     "Table.is_over(sizes: i32[n]) -> bool",
     "Table.choose_offer(lanes: u32[...])",
-    "Table.offer() -> u32[6150]",
-    "Table.evict(offers: u32[n, 6150], lanes: u32[...])",
+    f"Table.offer() -> u32[{_OFFER_WORDS}]",
+    f"Table.evict(offers: u32[n, {_OFFER_WORDS}], lanes: u32[...])",
     # checkpoint.h
     "Table.save(paths: u8[shards, n], wanted: bool) -> (i32, u32)",
     "Table.restore_counters(counters: u32[5, 2])",
@@ -50,9 +57,23 @@ _SIGNATURES = (
 )
 
 
+class Handle(Protocol):
+    """A C++ table, or one for each shard. Its methods are those of `_SIGNATURES`, and `close`."""
+
+    def __getattr__(self, method: str) -> Callable[..., Any]: ...
+
+
+class TableClass(Protocol):
+    """The class that `js.native` makes for the C++ table."""
+
+    def __call__(self, **statics: float | str) -> Handle: ...
+
+    def per_device(self, mesh: Mesh, axis: str, /, **statics: float | str) -> Handle: ...
+
+
 @functools.cache
-def native_table() -> Any:
+def native_table() -> TableClass:
     folder = Path(__file__).parent / "native"
     # Without fused multiply-adds, rows have the same bits whichever machine built the library.
     flags = ["-ffp-contract=off"]
-    return js.native(folder / "embedding.h", *_SIGNATURES, flags=flags).Table
+    return cast(TableClass, js.native(folder / "embedding.h", *_SIGNATURES, flags=flags).Table)

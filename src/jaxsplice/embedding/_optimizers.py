@@ -2,13 +2,12 @@
 
 import dataclasses
 import enum
-from typing import Any
 
 from jaxsplice.embedding._options import set_real
 
 
 class _Kind(enum.IntEnum):
-    """As Optimizer::Kind in optimizer.h."""
+    """The update rules, numbered as Optimizer::Kind in optimizer.h."""
 
     SGD = 0
     MOMENTUM = 1
@@ -17,7 +16,10 @@ class _Kind(enum.IntEnum):
     ADAM = 4
 
 
-def _statics(kind: _Kind, state_dim: int, learning_rate: float, **numbers: float) -> dict[str, Any]:
+def _statics(
+    kind: _Kind, state_dim: int, learning_rate: float, **numbers: float
+) -> dict[str, float]:
+    """The optimizer's arguments to the C++ constructor. Those not in `numbers` are zero."""
     unused = dict.fromkeys(("b1", "b2", "eps", "initial_state"), 0.0)
     common = {"optimizer": int(kind), "state_dim": state_dim, "learning_rate": learning_rate}
     return common | unused | numbers
@@ -40,7 +42,7 @@ class SGD:
         set_real(self, "learning_rate")
         set_real(self, "momentum", below=1)
 
-    def _statics(self, dim: int) -> dict[str, Any]:
+    def _statics(self, dim: int) -> dict[str, float]:
         if not self.momentum:
             return _statics(_Kind.SGD, 0, self.learning_rate)
         return _statics(_Kind.MOMENTUM, dim, self.learning_rate, b1=self.momentum)
@@ -62,7 +64,7 @@ class Adagrad:
         for field in dataclasses.fields(self):
             set_real(self, field.name)
 
-    def _statics(self, dim: int) -> dict[str, Any]:
+    def _statics(self, dim: int) -> dict[str, float]:
         start = self.initial_accumulator_value
         return _statics(_Kind.ADAGRAD, dim, self.learning_rate, eps=self.eps, initial_state=start)
 
@@ -75,7 +77,7 @@ class RowwiseAdagrad(Adagrad):
         >>> table = js.embedding.Table(8, optimizer=js.embedding.RowwiseAdagrad(0.05))
     """
 
-    def _statics(self, dim: int) -> dict[str, Any]:
+    def _statics(self, dim: int) -> dict[str, float]:
         return super()._statics(dim) | {"optimizer": int(_Kind.ROWWISE_ADAGRAD), "state_dim": 1}
 
 
@@ -100,7 +102,7 @@ class Adam:
         set_real(self, "b2", below=1)
         set_real(self, "eps")
 
-    def _statics(self, dim: int) -> dict[str, Any]:
+    def _statics(self, dim: int) -> dict[str, float]:
         moments = {"b1": self.b1, "b2": self.b2, "eps": self.eps}
         return _statics(_Kind.ADAM, 2 * dim, self.learning_rate, **moments)
 

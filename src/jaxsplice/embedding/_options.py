@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ class OptionError(js.Error, ValueError):
     """An option of a table, an optimizer or an initializer is out of range."""
 
 
-def integer(owner: str, name: str, value: Any, low: int, high: int) -> int:
+def integer(owner: str, name: str, value: object, low: int, high: int) -> int:
     value = _scalar(value)
     if type(value) is int and low <= value <= high:
         return value
@@ -33,18 +32,26 @@ def choice(owner: str, name: str, value: object, choices: Collection[str]) -> st
 def set_real(options: object, name: str, low: float = 0, below: float = math.inf) -> None:
     """Checks a field of a frozen dataclass, and makes it a plain float."""
     value = _scalar(getattr(options, name))
-    if type(value) in (int, float) and abs(value) <= FLOAT32_MAX and low <= value < below:
+    if (
+        (type(value) is int or type(value) is float)
+        and abs(value) <= FLOAT32_MAX
+        and low <= value < below
+    ):
         object.__setattr__(options, name, float(value))
         return
     bounds = f" of at least {low:g}" if low > -math.inf else ""
     bounds += f" and below {below:g}" if below < math.inf else ""
-    cure = "; for a schedule, call table.step(learning_rate=schedule(count))" * callable(value)
+    cure = ""
+    if callable(value):
+        cure = "; for a schedule, call table.step(learning_rate=schedule(count))"
     raise OptionError(
         f"{type(options).__name__}: '{name}' must be a finite number{bounds}, not {value!r}{cure}"
     )
 
 
-def _scalar(value: Any) -> Any:
-    concrete = isinstance(value, _ARRAYS) and not isinstance(value, jax.core.Tracer)
-    number = concrete and value.ndim == 0 and isinstance(value.dtype, np.dtype)  # Not a PRNG key.
+def _scalar(value: object) -> object:
+    """The Python number in a concrete array of rank 0. Any other value is returned as it is."""
+    if not isinstance(value, _ARRAYS) or isinstance(value, jax.core.Tracer):
+        return value
+    number = value.ndim == 0 and isinstance(value.dtype, np.dtype)  # Not a PRNG key.
     return value.item() if number else value

@@ -4,24 +4,33 @@ The rules wrap the routing between shards, so JAX never differentiates a collect
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 import jaxsplice as js
-from jaxsplice.embedding._keys import Array
 from jaxsplice.embedding._shards import Shards
+from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray
+
+Anchors = list[float | HostOrDeviceArray]
+"""Values being differentiated. Passing them in is what makes JAX run a read's backward pass."""
 
 
 def read(
-    caller: str, shards: Shards, ids: Array, anchor: Any, pool: str | None, weights: Any
+    caller: str,
+    shards: Shards,
+    ids: HostOrDeviceArray,
+    anchor: Anchors | None,
+    pool: str | None,
+    weights: FloatsLike | None,
 ) -> jax.Array:
     """The rows of `ids`, pooled or not. With an anchor, their cotangents accumulate."""
     if anchor is not None:
-        # Under vmap a write runs for every lane, but unbatched rows get the cotangent of all lanes
-        # together, which would be counted once a lane. So the ids are always batched.
+        # This zero leaves the ids as they are, but batches them under every enclosing vmap. A write
+        # runs for every lane, and unbatched rows get the cotangent of all lanes together, which
+        # would then be counted once a lane.
         ids = ids | shards.each("every_lane", np.uint32(0))[0]
     if pool is None:
         if weights is not None:
@@ -32,15 +41,17 @@ def read(
     shape = ids.shape[:-1]
     if not shape:
         raise js.SignatureError(f"{caller}: pool= needs ids with at least one axis, got one key")
-    weights = _bag_weights(caller, weights, shape)
-    sums = _rows(shards, ids, weights, anchor)
+    bag_weights = _bag_weights(caller, weights, shape)
+    sums = _rows(shards, ids, bag_weights, anchor)
     if pool == "sum":
         return sums
-    total = weights.sum(axis=-1, keepdims=True)
+    total = bag_weights.sum(axis=-1, keepdims=True)
     return jnp.where(total == 0, 0, sums / jnp.where(total == 0, 1, total))
 
 
-def floats(caller: str, name: str, values: Any, shape: tuple[int, ...] | None = None) -> Array:
+def floats(
+    caller: str, name: str, values: FloatsLike, shape: tuple[int, ...] | None = None
+) -> HostOrDeviceArray:
     """`values` as float32, which must have `shape` if one is given."""
     array = values if isinstance(values, jax.Array) else np.asarray(values)
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (np.floating, np.integer, np.bool_)):
@@ -50,7 +61,7 @@ def floats(caller: str, name: str, values: Any, shape: tuple[int, ...] | None = 
     return array if array.dtype == np.float32 else array.astype(np.float32)
 
 
-def anchors(anchor: Any) -> list[Any]:
+def anchors(anchor: object) -> Anchors:
     """The float arrays in `anchor`."""
     leaves = [
         leaf
@@ -67,45 +78,58 @@ def anchors(anchor: Any) -> list[Any]:
     return leaves
 
 
-def _bag_weights(caller: str, weights: Any, shape: tuple[int, ...]) -> jax.Array:
-    weights = floats(caller, "weights", 1.0 if weights is None else weights)
+def _bag_weights(caller: str, weights: FloatsLike | None, shape: tuple[int, ...]) -> jax.Array:
+    array = floats(caller, "weights", 1.0 if weights is None else weights)
     try:
-        return jnp.broadcast_to(weights, shape)
+        return jnp.broadcast_to(array, shape)
     except (TypeError, ValueError):
         raise js.SignatureError(
-            f"{caller}: 'weights' has shape {weights.shape}, but 'ids' has shape {shape}"
+            f"{caller}: 'weights' has shape {array.shape}, but 'ids' has shape {shape}"
         ) from None
 
 
 @jax.custom_vjp
-def _rows(shards: Shards, ids: Array, weights: Array | None, anchor: Any) -> jax.Array:
+def _rows(
+    shards: Shards,
+    ids: HostOrDeviceArray,
+    weights: HostOrDeviceArray | None,
+    anchor: Anchors | None,
+) -> jax.Array:
+    """The rows of `ids`, or with `weights` each bag's weighted sum, as a differentiable call."""
     return _forward(shards, ids, weights)
 
 
-def _forward(shards: Shards, ids: Array, weights: Array | None) -> jax.Array:
+def _forward(
+    shards: Shards, ids: HostOrDeviceArray, weights: HostOrDeviceArray | None
+) -> jax.Array:
     return shards.read("lookup", ids) if weights is None else shards.read("pool", ids, weights)
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class _Saved:
+    """What the backward pass needs from the forward one."""
+
     shards: Shards
-    ids: Array
-    weights: Array | None
+    ids: HostOrDeviceArray
+    weights: HostOrDeviceArray | None
     version: jax.Array | None  # Of the rows that were read, if the weights are differentiated.
     accumulates: bool = dataclasses.field(metadata={"static": True})
 
 
-def _rows_forward(*primals: Any) -> tuple[jax.Array, _Saved]:
+def _rows_forward(*primals: CustomVJPPrimal) -> tuple[jax.Array, _Saved]:
     shards, ids, weights, anchor = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
     differentiated = weights is not None and primals[2].perturbed
     version = shards.each("version")[0] if differentiated else None
     return _forward(shards, ids, weights), _Saved(shards, ids, weights, version, bool(anchor))
 
 
-def _rows_backward(saved: _Saved, cotangent: Any) -> tuple[Any, ...]:
+def _rows_backward(
+    saved: _Saved, cotangent: jax.Array | SymbolicZero
+) -> tuple[None, None, jax.Array | None, None]:
+    """Gives the weights their gradient, and adds that of the rows to the table for `step`."""
     shards, ids, weights = saved.shards, saved.ids, saved.weights
-    if isinstance(cotangent, jax.custom_derivatives.SymbolicZero):
+    if isinstance(cotangent, SymbolicZero):
         return None, None, None, None
     of_weights = None
     if saved.version is not None:
@@ -115,9 +139,14 @@ def _rows_backward(saved: _Saved, cotangent: Any) -> tuple[Any, ...]:
     return None, None, of_weights, None
 
 
-def _accumulate(shards: Shards, ids: Array, weights: Array | None, cotangent: Array) -> None:
+def _accumulate(
+    shards: Shards,
+    ids: HostOrDeviceArray,
+    weights: HostOrDeviceArray | None,
+    cotangent: HostOrDeviceArray,
+) -> None:
     if not ids.size:
-        # A method never sees an empty batch, yet `step` must know of this pass: send an empty bag.
+        # Sends one empty bag, as `step` must know of this pass and no method sees an empty batch.
         ids, weights = np.zeros((0, 2), np.uint32), np.zeros(0, np.float32)
         cotangent = np.zeros(cotangent.shape[-1], np.float32)
     if weights is None:

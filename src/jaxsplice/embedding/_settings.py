@@ -3,9 +3,11 @@
 import dataclasses
 import json
 import typing
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxsplice.embedding._initializers import Initializer
 from jaxsplice.embedding._optimizers import Optimizer
@@ -14,6 +16,7 @@ from jaxsplice.embedding._options import OptionError, choice, integer
 MAX_DIM = 2**20
 MAX_KEYS = 2**48
 
+# For each setting that is an object, the classes that it may have, by their names in JSON.
 _KINDS = {
     name: {kind.__name__: kind for kind in typing.get_args(union)}
     for name, union in (("optimizer", Optimizer), ("initializer", Initializer))
@@ -22,6 +25,8 @@ _KINDS = {
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The options of `Table`, checked and made plain Python values."""
+
     dim: int
     optimizer: Optimizer
     initializer: Initializer
@@ -51,9 +56,9 @@ class Settings:
     @property
     def state_dim(self) -> int:
         """How many floats of optimizer state a row has."""
-        return self.optimizer._statics(self.dim)["state_dim"]
+        return int(self.optimizer._statics(self.dim)["state_dim"])
 
-    def statics(self) -> dict[str, Any]:
+    def statics(self) -> dict[str, float | str]:
         """The arguments of the C++ constructor."""
         return {
             "dim": self.dim,
@@ -66,15 +71,15 @@ class Settings:
             "settings": json.dumps(self.to_json()),
         }
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         fields = dataclasses.asdict(self)
         for name in _KINDS:
             fields[name] = {"name": type(getattr(self, name)).__name__, **fields[name]}
         return fields
 
     @classmethod
-    def from_json(cls, fields: Any) -> "Settings":
-        """Raises KeyError, TypeError or ValueError if the fields are not those of `to_json`."""
+    def from_json(cls, fields: Mapping[str, Any]) -> "Settings":
+        """The inverse of `to_json`. Other fields raise KeyError, TypeError or ValueError."""
         parts = {}
         for name, kinds in _KINDS.items():
             options = dict(fields[name])
@@ -85,7 +90,8 @@ class Settings:
         return settings
 
 
-def _name(dtype: Any) -> Any:
+def _name(dtype: DTypeLike | None) -> object:
+    """A dtype's name. What is not a dtype is returned as it is, for the error to show."""
     try:
         return dtype if dtype is None else np.dtype(dtype).name
     except (TypeError, ValueError, SyntaxError):

@@ -2,23 +2,27 @@
 
 import functools
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
+from numpy.typing import DTypeLike
 
 import jaxsplice as js
 from jaxsplice.embedding import _allocator, _contents, _rows, _shards
 from jaxsplice.embedding._checkpoint import load, save, tfra
 from jaxsplice.embedding._checkpoint.manifest import CheckpointError
 from jaxsplice.embedding._initializers import Initializer, Normal
-from jaxsplice.embedding._keys import Array, as_words, to_words
+from jaxsplice.embedding._keys import as_words, to_words
 from jaxsplice.embedding._optimizers import SGD, Optimizer
 from jaxsplice.embedding._options import integer
 from jaxsplice.embedding._settings import MAX_KEYS, Settings
+from jaxsplice.embedding._shards import Shards, Split
+from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray, IdsLike
 
 Folder = str | os.PathLike[str]
 
@@ -56,7 +60,7 @@ class Table:
     __module__ = "jaxsplice.embedding"
     _dim: int
     _key_dtype: str
-    _shards: _shards.Shards
+    _shards: Shards
 
     def __init__(
         self,
@@ -65,13 +69,14 @@ class Table:
         optimizer: Optimizer = SGD(0.01),  # noqa: B008 - frozen
         initializer: Initializer = Normal(0.01),  # noqa: B008 - frozen
         seed: int = 0,
-        key_dtype: Any = "int64",
+        key_dtype: DTypeLike = "int64",
         capacity: int | None = None,
         eviction: str = "lru",
         admit_after: int = 1,
         mesh: Mesh | None = None,
         axis: str | None = None,
     ) -> None:
+        key_dtype = cast(str, key_dtype)  # Settings checks it, and keeps only its name.
         settings = Settings(
             dim, optimizer, initializer, seed, key_dtype, capacity, eviction, admit_after
         )
@@ -83,7 +88,9 @@ class Table:
         """The length of a row."""
         return self._dim
 
-    def lookup(self, ids: Any, *, pool: str | None = None, weights: Any = None) -> jax.Array:
+    def lookup(
+        self, ids: IdsLike, *, pool: str | None = None, weights: FloatsLike | None = None
+    ) -> jax.Array:
         """Reads rows. A key that has none gives its initial row, and is not added.
 
         `pool="sum"` or `"mean"` reduces the last axis of `ids`, weighted by `weights`. An id with
@@ -92,7 +99,12 @@ class Table:
         return self._read("lookup", ids, None, pool, weights)
 
     def embed(
-        self, ids: Any, anchor: Any, *, pool: str | None = None, weights: Any = None
+        self,
+        ids: IdsLike,
+        anchor: object,
+        *,
+        pool: str | None = None,
+        weights: FloatsLike | None = None,
     ) -> jax.Array:
         """As `lookup`, and the backward pass adds the rows' gradients to those for `step`.
 
@@ -101,28 +113,30 @@ class Table:
         """
         return self._read("embed", ids, _rows.anchors(anchor), pool, weights)
 
-    def step(self, *, learning_rate: Any = None) -> None:
+    def step(self, *, learning_rate: FloatsLike | None = None) -> None:
         """Makes one optimizer step with the gradients accumulated since the last `step`.
 
         `learning_rate`, which may be traced, replaces the optimizer's for this step.
         """
         self._shards.write("step", *_rate("Table.step", learning_rate))
 
-    def apply_gradients(self, ids: Any, grads: Any, *, learning_rate: Any = None) -> None:
+    def apply_gradients(
+        self, ids: IdsLike, grads: FloatsLike, *, learning_rate: FloatsLike | None = None
+    ) -> None:
         """Makes one optimizer step with these gradients. A repeated key's are summed."""
-        words, grads = self._with_rows("apply_gradients", ids, "grads", grads)
+        words, gradients = self._with_rows("apply_gradients", ids, "grads", grads)
         rate = _rate("Table.apply_gradients", learning_rate)
-        self._shards.write("apply_gradients", words, grads, *rate)
+        self._shards.write("apply_gradients", words, gradients, *rate)
 
-    def insert(self, ids: Any, rows: Any) -> None:
+    def insert(self, ids: IdsLike, rows: FloatsLike) -> None:
         """Sets rows, with fresh optimizer state and no wait for admission. The last repeat wins."""
         self._shards.write("insert", *self._with_rows("insert", ids, "rows", rows))
 
-    def erase(self, ids: Any) -> None:
+    def erase(self, ids: IdsLike) -> None:
         """Forgets keys. Absent ones are ignored."""
         self._shards.write("erase", self._words("erase", ids))
 
-    def contains(self, ids: Any) -> jax.Array:
+    def contains(self, ids: IdsLike) -> jax.Array:
         """Whether each key has a row."""
         return self._shards.read("contains", self._words("contains", ids))
 
@@ -200,25 +214,36 @@ class Table:
         )
 
     def __repr__(self) -> str:
-        shards = f", shards={self._shards.count}" if isinstance(self._shards, _shards.Split) else ""
+        shards = f", shards={self._shards.count}" if isinstance(self._shards, Split) else ""
         return f"Table(dim={self._dim}, key_dtype={self._key_dtype!r}{shards})"
 
-    def _words(self, method: str, ids: Any) -> Array:
+    def _words(self, method: str, ids: IdsLike) -> HostOrDeviceArray:
         return to_words(f"Table.{method}", ids, self._key_dtype)
 
-    def _read(self, method: str, ids: Any, anchor: Any, pool: Any, weights: Any) -> jax.Array:
+    def _read(
+        self,
+        method: str,
+        ids: IdsLike,
+        anchor: _rows.Anchors | None,
+        pool: str | None,
+        weights: FloatsLike | None,
+    ) -> jax.Array:
         words = self._words(method, ids)
         rows = _rows.read(f"Table.{method}", self._shards, words, anchor, pool, weights)
         if isinstance(rows, jax.core.Tracer):
             _allocator.expect_rows(4 * rows.size)
         return rows
 
-    def _with_rows(self, method: str, ids: Any, name: str, rows: Any) -> tuple[Array, Array]:
+    def _with_rows(
+        self, method: str, ids: IdsLike, name: str, rows: FloatsLike
+    ) -> tuple[HostOrDeviceArray, HostOrDeviceArray]:
+        """The ids as words, and the argument called `name` as one `float32` row for each."""
         words = self._words(method, ids)
         return words, _rows.floats(f"Table.{method}", name, rows, (*words.shape[:-1], self._dim))
 
     @classmethod
-    def _assemble(cls, static: tuple[int, str], children: Any) -> "Table":
+    def _assemble(cls, static: tuple[int, str], children: Iterable[Shards]) -> "Table":
+        """A table around shards that exist already, as when JAX rebuilds the pytree."""
         table = object.__new__(cls)
         table._dim, table._key_dtype = static
         (table._shards,) = children
@@ -230,7 +255,10 @@ jax.tree_util.register_pytree_node(
 )
 
 
-def _rate(caller: str, learning_rate: Any) -> tuple[Array, Array]:
+def _rate(
+    caller: str, learning_rate: FloatsLike | None
+) -> tuple[HostOrDeviceArray, HostOrDeviceArray]:
+    """The `rate` and `scheduled` arguments of a step. Unscheduled, it uses the optimizer's own."""
     if learning_rate is None:
         return np.zeros((), np.float32), np.array(False)
     return _rows.floats(caller, "learning_rate", learning_rate, ()), np.array(True)

@@ -21,6 +21,8 @@ BLOCK_BYTES = 2**23
 
 @dataclasses.dataclass(frozen=True)
 class _Tensor:
+    """An array that a shard's file must hold. `dtype` is spelled as in safetensors."""
+
     name: str
     dtype: str
     width: int | None = None  # None for a vector.
@@ -36,6 +38,7 @@ class _Group:
 
 
 def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, Shards]:
+    """Makes a table from the checkpoint in `folder`, which may have had any number of shards."""
     with manifest.locked(folder, shared=True):
         saved = manifest.read(folder)
         settings = saved.settings
@@ -62,6 +65,7 @@ def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, S
 
 
 def _groups(settings: Settings) -> tuple[_Group, ...]:
+    """The layout of a shard's file, apart from its counters. Each group starts with its keys."""
     rows = (
         _Tensor("keys", "I64"),
         _Tensor("ranks", "I64", 2 if settings.capacity else 0),
@@ -133,6 +137,7 @@ def _counters(paths: list[Path]) -> np.ndarray:
 def _restore(
     shards: Shards, settings: Settings, path: Path, group: _Group, length: int, progress: Progress
 ) -> None:
+    """Sends one group of a file to every shard, and each keeps the keys that it owns."""
     step = max(1, BLOCK_BYTES // (32 + 4 * (settings.dim + settings.state_dim)))
     for begin in range(0, length, step):
         end = min(begin + step, length)

@@ -7,9 +7,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 import jaxsplice as js
 from jaxsplice.embedding._checkpoint.progress import Progress
@@ -38,6 +38,8 @@ class CheckpointError(js.Error):
 
 @dataclasses.dataclass(frozen=True)
 class ShardFile:
+    """What the manifest records about the file of one shard."""
+
     name: str
     bytes: int
     sha256: str
@@ -45,11 +47,14 @@ class ShardFile:
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """A checkpoint's table of contents."""
+
     settings: Settings
     files: tuple[ShardFile, ...]
 
 
 def write(folder: Path, manifest: Manifest) -> None:
+    """Replaces the folder's manifest in one rename, after the new one is on the disk."""
     fields = {
         "format": FORMAT,
         "version": VERSION,
@@ -70,6 +75,7 @@ def write(folder: Path, manifest: Manifest) -> None:
 
 
 def read(folder: Path) -> Manifest:
+    """The folder's manifest. Anything wrong with it is a `CheckpointError`."""
     path = folder / NAME
     fields = _parse(path)
     if not _is_ours(fields):
@@ -101,6 +107,7 @@ def is_foreign(folder: Path) -> bool:
 
 
 def describe(path: Path, progress: Progress) -> ShardFile:
+    """Reads a file through for its size and checksum."""
     digest, size = hashlib.sha256(), 0
     with open(path, "rb", buffering=0) as file:
         while block := file.read(2**20):
@@ -121,7 +128,7 @@ def flush(path: Path) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Path, *, shared: bool) -> Iterator[None]:
-    """Keeps a save from deleting files that another save or a load is using.
+    """Locks a folder, so that a save deletes no file that another save or a load is using.
 
     The folder itself is the lock, so that a read-only checkpoint needs no file of ours.
     """
@@ -134,7 +141,7 @@ def locked(folder: Path, *, shared: bool) -> Iterator[None]:
         yield
 
 
-def _parse(path: Path) -> Any:
+def _parse(path: Path) -> object:
     try:
         with open(path, "rb") as file:
             return json.loads(file.read(_MAX_BYTES))
@@ -144,10 +151,10 @@ def _parse(path: Path) -> Any:
         raise CheckpointError(f"{path} is truncated or corrupt: {error}") from error
 
 
-def _is_ours(fields: Any) -> bool:
+def _is_ours(fields: object) -> TypeGuard[dict[str, Any]]:
     return isinstance(fields, dict) and fields.get("format") == FORMAT
 
 
-def _checksum(fields: dict[str, Any]) -> str:
+def _checksum(fields: Mapping[str, object]) -> str:
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

@@ -11,7 +11,7 @@ import os
 import secrets
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -21,10 +21,16 @@ from jaxsplice.embedding._checkpoint.manifest import CheckpointError, Manifest, 
 from jaxsplice.embedding._checkpoint.progress import Progress
 from jaxsplice.embedding._shards import Shards
 
+_T = TypeVar("_T")
 _PATH_BYTES = 4096  # One length for all paths, so that saving compiles once.
 
 
 def save(shards: Shards, folder: Path) -> None:
+    """Writes a checkpoint in `folder`. Every process that holds a shard must call it.
+
+    The files' names hold a random token, so they never overwrite those of the last checkpoint,
+    which stays valid until the new manifest replaces its own.
+    """
     settings = _contents.settings("Table.save", shards)
     counts = _contents.counts_by_shard("Table.save", shards)
     row_bytes = 8 + 4 * (settings.dim + settings.state_dim)
@@ -70,6 +76,7 @@ def save(shards: Shards, folder: Path) -> None:
 def _write_shards(
     shards: Shards, folder: Path, paths: list[Path], progress: Progress
 ) -> tuple[ShardFile, ...]:
+    """Has each shard write its file, and describes the files once they are on the disk."""
     names = [os.fsencode(path.absolute()) for path in paths]
     width = max(_PATH_BYTES, *map(len, names))
     codes, instants = shards.save(np.array(names, f"S{width}").view(np.uint8).reshape(-1, width))
@@ -80,33 +87,34 @@ def _write_shards(
             "save from the thread that trains"
         )
 
-    def finish(shard: int) -> dict[str, Any]:
+    def finish(shard: int) -> tuple[str, int, str]:
         if code := int(codes[shard]):
             raise OSError(code, os.strerror(code))
         file = manifest.describe(paths[shard], progress)
         manifest.flush(paths[shard])
-        return dataclasses.asdict(file)
+        return dataclasses.astuple(file)
 
-    return tuple(ShardFile(**file) for file in _together(shards, folder, finish))
+    return tuple(ShardFile(*file) for file in _together(shards, folder, finish))
 
 
-def _together(shards: Shards, folder: Path, work: Callable[[int], Any]) -> list[Any]:
+def _together(shards: Shards, folder: Path, work: Callable[[int], _T]) -> list[_T]:
     """Runs `work` for each shard in its own process. All get every result, or the first error."""
 
-    def attempt(shard: int) -> dict[str, Any]:
+    def attempt(shard: int) -> tuple[int, _T | None]:
         try:
-            return {"result": work(shard)}
+            return 0, work(shard)
         except OSError as error:
-            return {"errno": error.errno or errno.EIO}
+            return error.errno or errno.EIO, None
 
     outcomes = shards.exchange(attempt)
-    for outcome in outcomes:
-        if code := outcome.get("errno"):
+    for code, _ in outcomes:
+        if code:
             raise OSError(code, f"{os.strerror(code)}; the table was not saved", str(folder))
-    return [outcome["result"] for outcome in outcomes]
+    return [cast(_T, result) for _, result in outcomes]
 
 
-def _by_leader(shards: Shards, folder: Path, work: Callable[[], Any]) -> Any:
+def _by_leader(shards: Shards, folder: Path, work: Callable[[], _T]) -> _T | None:
+    """Runs `work` in the process of shard 0 alone. All get its result, or its error."""
     return _together(shards, folder, lambda shard: None if shard else work())[0]
 
 
