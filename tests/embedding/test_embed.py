@@ -9,6 +9,7 @@ import pytest
 import jaxsplice as js
 from jaxsplice import embedding
 
+KERNEL_FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 ALL = np.arange(7, dtype=np.int32)
 IDS = np.array([[0, 1, 1], [2, 0, 3], [4, 4, 5], [1, 6, 6]], np.int32)
 WEIGHTS = np.array([[1, 2, 0.5], [0.5, 1, 0], [0, 0, 0], [3, 0, 0]], np.float32)
@@ -132,12 +133,12 @@ def test_a_step_without_a_backward_pass_explains_the_anchor(jit):
         table.step()
         return gradient
 
-    with pytest.raises(Exception, match=r"no backward pass.*anchor"):
+    with pytest.raises(KERNEL_FAILURE, match=r"no backward pass.*anchor"):
         jax.block_until_ready(jit(train)(W))
         js.sync()
     try:
         js.sync()
-    except Exception as error:  # The failure may be reported by the result and again here.
+    except KERNEL_FAILURE as error:  # The failure may be reported by the result and again here.
         assert "no backward pass" in str(error)
     assert table.size() == 0
 
@@ -204,7 +205,7 @@ def test_a_weight_gradient_from_changed_rows_is_refused():
     pooled, pullback = jax.vjp(lambda x: table.lookup(IDS, pool="sum", weights=x), WEIGHTS)
     np.testing.assert_allclose(pullback(np.ones_like(pooled))[0], table.lookup(IDS).sum(-1), 1e-6)
     table.insert([1], [[1, 2]])
-    with pytest.raises(Exception, match="written between the forward and the backward pass"):
+    with pytest.raises(KERNEL_FAILURE, match="written between the forward and the backward pass"):
         js.sync()
         pullback(np.ones_like(pooled))
         js.sync()

@@ -15,6 +15,7 @@ from support import run_python
 import jaxsplice as js
 from jaxsplice import embedding
 
+KERNEL_FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 OPTIONS = {"optimizer": embedding.Adam(0.1), "initializer": embedding.Normal(1.0), "seed": 3}
 
 
@@ -44,6 +45,7 @@ def assert_same(ours, single):
     [{}, {"capacity": 5000}, {"capacity": 1500, "eviction": "lfu", "admit_after": 2}],
     ids=str,
 )
+@pytest.mark.several_devices
 def test_four_shards_match_one_table_bit_for_bit(bounds):
     mesh = line(4)
     split = embedding.Table(3, mesh=mesh, axis="x", **OPTIONS, **bounds)
@@ -66,6 +68,7 @@ def test_four_shards_match_one_table_bit_for_bit(bounds):
     np.testing.assert_array_equal(split.contains(ids), single.contains(ids), strict=True)
 
 
+@pytest.mark.several_devices
 def test_skew_loses_nothing_even_at_capacity(tmp_path):
     spread = embedding.Table(3, mesh=line(4))
     spread.insert(*batch(0, 30_001))
@@ -88,6 +91,7 @@ def test_skew_loses_nothing_even_at_capacity(tmp_path):
         ((2, 2), AxisType.Explicit, js.jit),
     ],
 )
+@pytest.mark.several_devices
 def test_pooled_gradients_under_scan_and_vmap(shape, kind, jit):
     mesh = jax.make_mesh(shape, ("x", "y"), (kind, kind))
     random = np.random.default_rng(0)
@@ -120,6 +124,7 @@ def test_pooled_gradients_under_scan_and_vmap(shape, kind, jit):
     np.testing.assert_allclose(split.export()[1], single.export()[1], atol=1e-5)
 
 
+@pytest.mark.several_devices
 def test_a_checkpoint_loads_on_any_number_of_shards(tmp_path):
     options = OPTIONS | {"capacity": 1500, "eviction": "lfu", "admit_after": 2}
     single, moving = embedding.Table(3, **options), embedding.Table(3, **options)
@@ -132,6 +137,7 @@ def test_a_checkpoint_loads_on_any_number_of_shards(tmp_path):
         assert_same(moving, single)
 
 
+@pytest.mark.several_devices
 def test_empty_batches():
     table = embedding.Table(3, mesh=line(4))
     ids, rows = batch(0, 0)
@@ -141,15 +147,17 @@ def test_empty_batches():
     assert table.export()[1].shape == (0, 3)
 
 
+@pytest.mark.several_devices
 def test_shards_run_out_of_room_together(x64):
     table = embedding.Table(3, mesh=line(4), capacity=2**40)
     table.insert(jnp.array([2**40]), [[1, 2, 3]])
-    with pytest.raises(Exception, match="out of memory; the table is unchanged"):
+    with pytest.raises(KERNEL_FAILURE, match="out of memory; the table is unchanged"):
         table.reserve(2**40)
         js.sync()
     np.testing.assert_equal(table.export(), ([2**40], [[1, 2, 3]]))
 
 
+@pytest.mark.several_devices
 def test_use_inside_shard_map_is_refused():
     mesh = line(4)
     table = embedding.Table(3, mesh=mesh, key_dtype="int32")
@@ -187,7 +195,7 @@ train(table, jax.tree.map(mine, embedding.keys(ids)), mine(target))
 
 # Each process's own NumPy batch is not one global array.
 for call in (table.lookup, table.erase):
-    with pytest.raises(Exception, match="different ids"):
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="different ids"):
         call(ids[{rank} :: 2])
         js.sync()
     js.sync()

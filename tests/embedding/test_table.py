@@ -87,6 +87,7 @@ def test_running_out_of_memory_leaves_the_table_whole():
 
         table = embedding.Table(1024, optimizer=embedding.Adam(0.1), admit_after=2)
         rows = jnp.ones((1024, 1024))
+        failure = (jax.errors.JaxRuntimeError, ValueError)
 
         def write(batch):
             table.apply_gradients(np.arange(1024) // 2 + 512 * batch, rows)
@@ -97,7 +98,7 @@ def test_running_out_of_memory_leaves_the_table_whole():
         mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
         limits = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**26, limits[1]))
-        with pytest.raises(Exception, match="out of memory; the table is unchanged"):
+        with pytest.raises(failure, match="out of memory; the table is unchanged"):
             for batch in range(1, 100):
                 write(batch)
         resource.setrlimit(resource.RLIMIT_AS, limits)
@@ -110,7 +111,7 @@ def test_running_out_of_memory_leaves_the_table_whole():
             write(again)
         np.testing.assert_equal(after_failure, table.export())
 
-        with pytest.raises(Exception, match="out of memory"):
+        with pytest.raises(failure, match="out of memory"):
             table.reserve(2**31 - 1)
             js.sync()
         np.testing.assert_equal(after_failure, table.export())
@@ -133,7 +134,7 @@ def test_tables_that_differ_only_in_settings_share_a_trace():
 def test_a_closed_table_is_an_error():
     with embedding.Table(2) as table:
         table.insert([1], [[1, 2]])
-    with pytest.raises(Exception, match="closed"):
+    with pytest.raises(js.Error, match="closed"):
         table.lookup([1]).block_until_ready()
 
 

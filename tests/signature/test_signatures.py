@@ -135,7 +135,7 @@ def test_64_bit_types_name_the_flag():
 )
 def test_call_errors_come_at_trace_time(shapes, statics, message):
     op = ones("matvec(a: T[2, n], x: T[n], *, k: int = 1) -> T[k + n // k]")
-    with pytest.raises(TypeError, match=message):
+    with pytest.raises(js.SignatureError, match=message):
         jax.eval_shape(lambda: op(*(np.ones(shape, np.float32) for shape in shapes), **statics))
 
 
