@@ -1,8 +1,10 @@
 """Matches the Python arguments of a call with a signature's arrays and static keywords."""
 
+import math
 import numbers
+import struct
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,7 +12,10 @@ from jaxsplice._errors import SignatureError
 from jaxsplice._signature import limits
 from jaxsplice._signature.model import Signature, Static, StaticValue
 
-_ACCEPTED: dict[type, Any] = {
+_Argument = TypeVar("_Argument")
+
+# For each type of static, the classes whose values are converted to it.
+_ACCEPTED: dict[type, type | tuple[type, ...]] = {
     int: numbers.Integral,
     float: numbers.Real,
     bool: (bool, np.bool_),
@@ -25,8 +30,16 @@ class Statics(Mapping[str, StaticValue]):
 
     def __init__(self, values: Mapping[str, StaticValue]) -> None:
         self._values = dict(values)
-        # Compared as text, because 0.0 == -0.0 and nan != nan.
-        self._key = repr(self._values)
+        self._key = ", ".join(f"{name}={_exact(value)}" for name, value in self._values.items())
+
+    @property
+    def key(self) -> str:
+        """Text that is equal only for the same names, types and bits, in every process.
+
+        Equality and the hash use it. The values would not do, as `0.0 == -0.0` and `nan != nan`,
+        nor would `repr`, which writes every NaN alike.
+        """
+        return self._key
 
     def __getitem__(self, name: str) -> StaticValue:
         return self._values[name]
@@ -45,6 +58,12 @@ class Statics(Mapping[str, StaticValue]):
 
     def __repr__(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self._values.items())
+
+
+def _exact(value: StaticValue) -> str:
+    if isinstance(value, float) and math.isnan(value):
+        return f"nan(0x{struct.pack('>d', value).hex()})"
+    return repr(value)
 
 
 def convert(static: Static, value: Any) -> StaticValue:
@@ -67,7 +86,8 @@ def convert(static: Static, value: Any) -> StaticValue:
     return value
 
 
-def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, Any]) -> Statics:
+def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, object]) -> Statics:
+    """The `given` keywords, checked and with defaults filled in. Errors start with `title`."""
     values = {}
     for static in declared:
         if static.name in given:
@@ -97,8 +117,8 @@ def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, Any
 
 
 def bind_arguments(
-    signature: Signature, args: Sequence[Any], keywords: Mapping[str, Any]
-) -> tuple[tuple[Any, ...], Statics]:
+    signature: Signature, args: Sequence[_Argument], keywords: Mapping[str, _Argument]
+) -> tuple[tuple[_Argument, ...], Statics]:
     """Splits a call into its arrays, in the signature's order, and its static values."""
     title, declared = signature.title, signature.arguments
     if len(args) > len(declared):

@@ -8,10 +8,11 @@ import safetensors
 from jax.sharding import Mesh
 
 import jaxsplice as js
-from jaxsplice.embedding import _contents, _manifest, _shards
+from jaxsplice.embedding import _contents, _shards
+from jaxsplice.embedding._checkpoint import manifest
+from jaxsplice.embedding._checkpoint.manifest import CheckpointError, ShardFile
+from jaxsplice.embedding._checkpoint.progress import Progress
 from jaxsplice.embedding._keys import as_words
-from jaxsplice.embedding._manifest import CheckpointError, ShardFile
-from jaxsplice.embedding._progress import Progress
 from jaxsplice.embedding._settings import Settings
 from jaxsplice.embedding._shards import Shards
 
@@ -20,6 +21,8 @@ BLOCK_BYTES = 2**23
 
 @dataclasses.dataclass(frozen=True)
 class _Tensor:
+    """An array that a shard's file must hold. `dtype` is spelled as in safetensors."""
+
     name: str
     dtype: str
     width: int | None = None  # None for a vector.
@@ -35,13 +38,14 @@ class _Group:
 
 
 def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, Shards]:
-    with _manifest.locked(folder, shared=True):
-        manifest = _manifest.read(folder)
-        settings = manifest.settings
-        paths = [folder / file.name for file in manifest.files]
-        total = sum(map(_check_size, paths, manifest.files))
+    """Makes a table from the checkpoint in `folder`, which may have had any number of shards."""
+    with manifest.locked(folder, shared=True):
+        saved = manifest.read(folder)
+        settings = saved.settings
+        paths = [folder / file.name for file in saved.files]
+        total = sum(map(_check_size, paths, saved.files))
         with Progress(f"Loading {folder.name}", 2 * total) as progress:
-            for path, file in zip(paths, manifest.files, strict=True):
+            for path, file in zip(paths, saved.files, strict=True):
                 _check_contents(path, file, progress)
             groups = _groups(settings)
             lengths = [_lengths(path, groups) for path in paths]
@@ -61,6 +65,7 @@ def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, S
 
 
 def _groups(settings: Settings) -> tuple[_Group, ...]:
+    """The layout of a shard's file, apart from its counters. Each group starts with its keys."""
     rows = (
         _Tensor("keys", "I64"),
         _Tensor("ranks", "I64", 2 if settings.capacity else 0),
@@ -92,7 +97,7 @@ def _check_size(path: Path, file: ShardFile) -> int:
 
 
 def _check_contents(path: Path, file: ShardFile, progress: Progress) -> None:
-    if _manifest.describe(path, progress) != file:
+    if manifest.describe(path, progress) != file:
         raise CheckpointError(f"{path} is corrupt: its checksum does not match the manifest")
 
 
@@ -132,6 +137,7 @@ def _counters(paths: list[Path]) -> np.ndarray:
 def _restore(
     shards: Shards, settings: Settings, path: Path, group: _Group, length: int, progress: Progress
 ) -> None:
+    """Sends one group of a file to every shard, and each keeps the keys that it owns."""
     step = max(1, BLOCK_BYTES // (32 + 4 * (settings.dim + settings.state_dim)))
     for begin in range(0, length, step):
         end = min(begin + step, length)
