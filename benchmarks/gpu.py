@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxsplice as js
-from jaxsplice._build import cuda_toolchain
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 
 STEPS = 1000
 ROWS = (128, 512, 1024, 2688)  # the baseline is timed with each block size, and the fastest counts

@@ -1,17 +1,19 @@
 """`js.native`: C++ functions and classes as ops and resources."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxsplice._build import compiled, request
-from jaxsplice._build.compiled import Compiled
+from jaxsplice._build import request
+from jaxsplice._build.binary.loader import Binary
 from jaxsplice._build.declarations import Declarations, declare
+from jaxsplice._build.library import Compiled, build
 from jaxsplice._build.request import PathLike, Paths, Request
 from jaxsplice._build.source import read_source
-from jaxsplice._kernels.cuda import LibraryKernel
+from jaxsplice._kernels.cuda import CudaEntry
 from jaxsplice._kernels.kernel import Access
+from jaxsplice._kernels.native import CpuEntry, NativeKernel
 from jaxsplice._ops import Op
-from jaxsplice._signature import Signature
+from jaxsplice._signature import TypeChoices
 from jaxsplice._state import NativeClass, native_class
 
 
@@ -19,42 +21,44 @@ class Library:
     """What `js.native` and `js.load` return: one attribute for each declared name."""
 
     def __init__(self, code: Compiled) -> None:
-        # Mangled names cannot clash with the user's.
-        self.__code, self.__texts = code, list[str]()
-        serial = None if code.parallel else code.key
-        cpu, launchers = code.cpu, code.launchers
-        if cpu:
-            self.__add(cpu.declared, cpu, serial, on_gpu=False)
-        if launchers and launchers.contents:
-            declared = launchers.contents.declared
+        # The names are mangled, so that they cannot clash with the user's.
+        self.__code = code
+        self.__kernels: dict[str, NativeKernel] = {}
+        self.__texts: dict[str, None] = {}
+        if code.cpu:
+            self.__add(code.cpu.declared, code.cpu, on_gpu=False)
+        if code.launchers and code.launchers.contents:
+            declared = code.launchers.contents.declared
             # Only a class needs its code now, to tell its reads from its writes.
-            self.__add(
-                declared, launchers.load() if declared.classes else None, serial, on_gpu=True
-            )
+            self.__add(declared, code.launchers.load() if declared.classes else None, on_gpu=True)
 
-    def __add(self, declared: Declarations, binary: Any, serial: str | None, on_gpu: bool) -> None:
-        def kernel(index: int, signature: Signature) -> LibraryKernel:
+    def __add(self, declared: Declarations, binary: Binary | None, on_gpu: bool) -> None:
+        """Adds an attribute for each function and class that the library does not have yet."""
+        code = self.__code
+        self.__texts |= dict.fromkeys(declared.texts)
+        for index, signature in enumerate(declared.kernels):
+            if signature.title in self.__kernels:
+                continue
             access = Access.NONE
-            if signature.owner:
+            if binary and signature.owner:
                 access = Access.READ if binary.is_const(index) else Access.WRITE
-            addresses = {} if on_gpu else binary.addresses(index)
-            code = self.__code
-            return LibraryKernel(signature, code.key, addresses, code.device, serial, access)
-
-        kernels = [
-            kernel(index, signature)
-            for index, signature in enumerate(declared.kernels)
-            if signature.text not in self.__texts
-        ]
-        self.__texts += [text for text in declared.texts if text not in self.__texts]
-        for each in kernels:
-            if each.signature.owner is None:
-                setattr(self, each.signature.name, Op(each))
-        for index, signature in enumerate(declared.classes):
+            kernel = NativeKernel(signature, access=access, lock_name=code.lock_name)
+            if binary and not on_gpu:
+                addresses = binary.addresses(index)
+                kernel.entries["cpu"] = CpuEntry.in_library(kernel, binary.keys, addresses)
+            if code.device:
+                kernel.entries["cuda"] = CudaEntry(kernel, code.device)
+            self.__kernels[signature.title] = kernel
+            if signature.owner is None:
+                setattr(self, signature.name, Op(kernel))
+        for index, each in enumerate(declared.classes):
+            assert binary is not None
             (construct, destroy), type_info = binary.lifetime(index), binary.type_info(index)
-            made = NativeClass(signature, binary.key, construct, destroy, type_info, serial, on_gpu)
-            methods = [each for each in kernels if each.signature.owner == signature.name]
-            setattr(self, signature.name, native_class(made, methods))
+            made = NativeClass(
+                each, binary.key, construct, destroy, type_info, code.lock_name, on_gpu
+            )
+            methods = [k for k in self.__kernels.values() if k.signature.owner == each.name]
+            setattr(self, each.name, native_class(made, methods))
 
     def __getattr__(self, name: str) -> Any:
         names = ", ".join(each for each in vars(self) if not each.startswith("_Library__"))
@@ -63,16 +67,21 @@ class Library:
     def __repr__(self) -> str:
         return f"<jaxsplice library: {'; '.join(self.__texts)}>"
 
+    # These two are called on the class, as an instance may have an op of any name.
     @staticmethod
-    def _origin_of(library: "Library") -> tuple[str, Compiled]:
-        """The library's key, and its code."""
-        return library.__code.key, library.__code
+    def _code_of(library: "Library") -> Compiled:
+        return library.__code
+
+    @staticmethod
+    def _kernels_of(library: "Library") -> Mapping[str, NativeKernel]:
+        """Its functions and methods, by title."""
+        return library.__kernels
 
 
 def native(
     source: PathLike | None,
     *signatures: str,
-    types: Mapping[str, Sequence[Any]] | None = None,
+    types: TypeChoices | None = None,
     cuda: PathLike | None = None,
     sources: Paths = (),
     include_dirs: Paths = (),
@@ -117,4 +126,4 @@ def native(
         debug=request.debugging(),
         cuda=None if cuda is None else read_source(cuda, "cuda"),
     )
-    return Library(compiled.build(asked))
+    return Library(build(asked))

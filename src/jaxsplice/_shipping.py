@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from jaxsplice._build import compiled
+from jaxsplice._build.binary.archive import write_file
+from jaxsplice._build.library import pack, unpack
 from jaxsplice._build.request import PathLike
 from jaxsplice._errors import BuildError
 from jaxsplice._native import Library
@@ -29,14 +30,8 @@ def save(library: Library, path: PathLike) -> None:
             "js.save(lib, path) takes the whole library that js.native or js.load returned, not a"
             f" {type(library).__name__}"
         )
-    from jaxsplice._build import portable
-
-    target = Path(path)
-    _, code = Library._origin_of(library)
-    origin = code.origin
-    portable.write_file(
-        target, origin if isinstance(origin, bytes) else compiled.pack(origin, code)
-    )
+    target, code = Path(path), Library._code_of(library)
+    write_file(target, code.origin if isinstance(code.origin, bytes) else pack(code.origin, code))
 
 
 def load(path: PathLike) -> Library:
@@ -56,4 +51,4 @@ def load(path: PathLike) -> Library:
         data = file.read_bytes()
     except OSError as error:
         raise BuildError(f"cannot read the library {file}: {error.strerror}") from None
-    return Library(compiled.unpack(data, file))
+    return Library(unpack(data, file))

@@ -10,8 +10,9 @@ import pytest
 from support import run_python
 
 import jaxsplice as js
-from jaxsplice._build import cache as cache_module
-from jaxsplice._build import cache_folder, steps, toolchain
+from jaxsplice._build.cache import folder as cache_folder
+from jaxsplice._build.cache import store
+from jaxsplice._os import system
 
 SIGNATURE = "value() -> i32"
 
@@ -21,7 +22,7 @@ def value(source="void value(int32_t& y) { y = VALUE; }", **options):
 
 
 def key(lib):
-    return type(lib)._origin_of(lib)[0]
+    return type(lib)._code_of(lib).cpu.identity.key
 
 
 def script(path, text):
@@ -47,8 +48,8 @@ def test_source_flags_compiler_and_cpu(cache, processes, monkeypatch, tmp_path):
     for number in (3, 44):  # A compiler that is upgraded in place.
         monkeypatch.setenv("CXX", script(tmp_path / "cxx", f'exec c++ -DVALUE={number} "$@"'))
         assert value() == number
-    other = dataclasses.replace(toolchain.this_cpu(), features=frozenset({"sse2"}))
-    monkeypatch.setattr(steps, "this_cpu", lambda: other)
+    other = dataclasses.replace(system.this_cpu(), features=frozenset({"sse2"}))
+    monkeypatch.setattr(system, "this_cpu", lambda: other)
     assert value() == 44
     assert len(processes) == 6
 
@@ -120,7 +121,7 @@ def test_the_key_does_not_depend_on_the_cache_folder(tmp_path, monkeypatch):
     for folder in ("a", "b"):
         monkeypatch.setenv("JAXSPLICE_CACHE_DIR", str(tmp_path / folder))
         source = "void value(int32_t& y) { static auto f = [] { return __FILE__; }; throw f(); }"
-        keys.add(key(js.native(source, SIGNATURE)))
+        keys.add(type(lib := js.native(source, SIGNATURE))._code_of(lib).cpu.identity)
     assert len(keys) == 1
 
 
@@ -168,7 +169,7 @@ def test_eight_processes_at_once_after_a_killed_build(cache, tmp_path):
 
 
 def test_a_slow_build_says_so(cache, capsys, monkeypatch):
-    monkeypatch.setattr(cache_module, "_QUIET_SECONDS", 0.01)
+    monkeypatch.setattr(store, "_QUIET_SECONDS", 0.01)
     value(flags=["-DVALUE=1"])
     assert "compiling value with" in capsys.readouterr().err
     value(flags=["-DVALUE=1"])
@@ -207,7 +208,8 @@ def test_a_read_only_folder_still_serves_its_entries(cache, processes):
 def test_a_folder_that_others_can_write(cache):
     cache.mkdir()
     cache.chmod(0o777)
-    value(flags=["-DVALUE=1"])
+    with pytest.warns(RuntimeWarning, match="other users could write.*from 777 to 700"):
+        value(flags=["-DVALUE=1"])
     assert stat.S_IMODE(cache.stat().st_mode) == 0o700
     cache.chmod(0o1777)
     with pytest.warns(RuntimeWarning, match="shared with other users"):

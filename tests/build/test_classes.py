@@ -4,8 +4,8 @@ import jax.numpy as jnp
 import pytest
 
 import jaxsplice as js
+from jaxsplice._build.binary.from_source import build_and_load
 from jaxsplice._build.declarations import declare
-from jaxsplice._build.library import build_and_load
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source
 
@@ -50,7 +50,9 @@ SIGNATURES = [
 
 
 def test_constness_and_constructors(compiler):
-    binary = build_and_load(Request(declare(SIGNATURES, None), Source(SOURCE.rstrip() + "\n")))
+    binary = build_and_load(
+        Request(declare(SIGNATURES, None), Source(SOURCE.rstrip() + "\n"))
+    ).binary
     reads = [each.name for i, each in enumerate(binary.declared.kernels) if binary.is_const(i)]
     assert reads == ["value", "scaled", "call", "width"]
     assert [all(binary.lifetime(index)) for index in range(4)] == [True, True, False, False]
@@ -68,5 +70,5 @@ def test_members_and_free_functions(compiler):
     total.advance(steps=2)
     assert total.value() == 1.5
     assert lib.Plain(dim=5).width() == 5
-    with pytest.raises(Exception, match="300 does not fit"):
+    with pytest.raises(js.Error, match="300 does not fit"):
         lib.Sum(start=300)

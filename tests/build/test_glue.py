@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxsplice as js
-from jaxsplice._build import loader
 
 FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 SOURCE = """
@@ -93,8 +92,8 @@ def test_the_loop_is_vectorised(compiler):
       z = x > a ? a : y;
     }
     """
-    key, _ = type(lib := js.native(source, "f(a: f32, x: f32) -> (f32, f32)"))._origin_of(lib)
-    code = subprocess.check_output(["objdump", "-d", loader.opened[key].handle._name], text=True)
+    binary = type(lib := js.native(source, "f(a: f32, x: f32) -> (f32, f32)"))._code_of(lib).cpu
+    code = subprocess.check_output(["objdump", "-d", binary.handle._name], text=True)
     assert "sqrtps" in code or "fsqrt\tv" in code
 
 

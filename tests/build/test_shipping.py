@@ -16,7 +16,8 @@ from hypothesis import strategies as st
 from support import ROOT, run_python
 
 import jaxsplice as js
-from jaxsplice._build import archive, loader, portable, toolchain
+from jaxsplice._build.binary import archive, loader, portable
+from jaxsplice._os import system
 
 SOURCE = """
 template <class T> void scale(T x, int64_t k, T& y) { y = k * x; }
@@ -37,7 +38,7 @@ SIGNATURES = (
     "class Box(n: int)",
     "Box.get() -> i32",
 )
-on_x86 = pytest.mark.skipif(toolchain.this_cpu().machine != "x86_64", reason="not x86-64")
+on_x86 = pytest.mark.skipif(system.this_cpu().machine != "x86_64", reason="not x86-64")
 
 
 @pytest.fixture(scope="module")
@@ -66,12 +67,12 @@ def test_it_runs_with_no_compiler_and_serves_an_exported_program(saved, tmp_path
 
 @on_x86
 def test_the_fastest_build_that_the_cpu_can_run_is_chosen(saved, monkeypatch):
-    cpu, packed = toolchain.this_cpu(), archive.read(saved.read_bytes(), "saved")
+    cpu, packed = system.this_cpu(), archive.read(saved.read_bytes(), "saved")
     assert packed.builds[-1].features == ()
     best = 4 if "avx512vl" in cpu.features else 3 if "avx2" in cpu.features else 1
     for number, (features, level) in enumerate([(cpu.features, best), (cpu.features - {"fma"}, 1)]):
         other = dataclasses.replace(cpu, features=features)
-        monkeypatch.setattr(portable, "this_cpu", lambda other=other: other)
+        monkeypatch.setattr(system, "this_cpu", lambda other=other: other)
         path = saved.with_name("copy")  # Under its own key, as this process has the original.
         path.write_bytes(archive.write(dataclasses.replace(packed, key=f"level{number}")))
         assert js.load(path).level() == level
@@ -81,8 +82,8 @@ def test_the_fastest_build_that_the_cpu_can_run_is_chosen(saved, monkeypatch):
 def test_flags_that_need_a_newer_cpu_are_recorded(tmp_path, monkeypatch):
     lib = js.native("void f() {}", "f()", flags=["-march=native", "-msse4.2"])
     js.save(lib, tmp_path / "f")
-    old = dataclasses.replace(toolchain.this_cpu(), features=frozenset({"pni", "ssse3"}))
-    monkeypatch.setattr(portable, "this_cpu", lambda: old)
+    old = dataclasses.replace(system.this_cpu(), features=frozenset({"pni", "ssse3"}))
+    monkeypatch.setattr(system, "this_cpu", lambda: old)
     with pytest.raises(js.BuildError, match=r"need \['popcnt', 'sse41', 'sse42'\]"):
         js.load(tmp_path / "f")
 

@@ -11,7 +11,7 @@ import pytest
 from support import ROOT
 
 import jaxsplice as js
-from jaxsplice._build import cuda_toolchain
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 
 HERE = Path(__file__).parent
 EMULATED = "emulated_gpu" in sys.modules

@@ -7,7 +7,8 @@ import pytest
 from cuda_support import calls, lowered
 
 import jaxsplice as js
-from jaxsplice._build import cuda_split, cuda_toolchain
+from jaxsplice._build.cuda import split as cuda_split
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 from jaxsplice._build.declarations import declare
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source

@@ -9,7 +9,7 @@ import pytest
 from cuda_support import HERE, require_nvcc
 from support import ROOT
 
-from jaxsplice._build.diagnose import INCLUDE
+from jaxsplice._build.compile.headers import INCLUDE
 
 EMULATOR = HERE / "emulator"
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from pathlib import Path
+import subprocess
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +12,7 @@ from cuda_support import calls, lowered, require_cudnn, require_nvcc
 from support import run_python
 
 import jaxsplice as js
-from jaxsplice._build import archive, elf
+from jaxsplice._build.binary import archive
 
 require_nvcc()
 
@@ -52,8 +52,11 @@ def test_the_cudnn_example(monkeypatch):
     require_cudnn(monkeypatch)
     import convolution
 
-    _, code = type(convolution.lib)._origin_of(convolution.lib)
-    assert "libcudnn.so.9" in elf.needed(Path(code.launchers.load().handle._name))
+    code = type(convolution.lib)._code_of(convolution.lib)
+    headers = subprocess.check_output(
+        ["objdump", "-p", code.launchers.load().handle._name], text=True
+    )
+    assert "libcudnn.so.9" in re.findall(r"NEEDED +(\S+)", headers)
 
     def second_order(convolve):
         def loss(x, w):

@@ -1,13 +1,20 @@
 """The functions and classes that a library declares."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxsplice._errors import SignatureError
-from jaxsplice._signature import ClassSignature, Signature, is_class, parse, parse_class
+from jaxsplice._signature import (
+    ClassSignature,
+    Signature,
+    TypeChoices,
+    is_class,
+    parse,
+    parse_class,
+)
 
-# Those that Python allows as names. Arguments may use them, as their names never reach C++.
+# The keywords of C++ that Python allows as names. Only arguments may use them, as their names never
+# reach C++.
 CXX_KEYWORDS = frozenset(
     """alignas alignof and_eq asm auto bitand bitor bool case catch char char8_t char16_t char32_t
     co_await co_return co_yield compl concept const const_cast consteval constexpr constinit
@@ -21,6 +28,8 @@ CXX_KEYWORDS = frozenset(
 
 @dataclass(frozen=True)
 class Declarations:
+    """The parsed signatures of one library. The glue numbers them in this order."""
+
     kernels: tuple[Signature, ...]  # Functions and methods.
     classes: tuple[ClassSignature, ...]
 
@@ -33,7 +42,8 @@ class Declarations:
     @property
     def title(self) -> str:
         """What messages call the library."""
-        return ", ".join(self.names[:3] + ["..."] * (len(self.names) > 3)) or "js.extern"
+        names = self.names
+        return ", ".join(names if len(names) <= 3 else [*names[:3], "..."]) or "js.extern"
 
     @property
     def texts(self) -> list[str]:
@@ -46,7 +56,8 @@ class Declarations:
         return {each.name: [choice.name for choice in each.choices] for each in variables}
 
 
-def declare(texts: Sequence[str], types: Mapping[str, Sequence[Any]] | None) -> Declarations:
+def declare(texts: Sequence[str], types: TypeChoices | None) -> Declarations:
+    """Parses a library's signatures, and checks that C++ can have them all together."""
     if not texts:
         raise SignatureError(
             "a library needs a signature, as in js.native(source, 'scale(x: f32) -> f32')"

@@ -1,40 +1,84 @@
-"""From a request to a loaded library."""
+"""All the code of one library, for the CPU and the GPU: builds it, saves it and loads it."""
 
-import time
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
 
-from jaxsplice._build import cache, plan
-from jaxsplice._build.loader import Binary, open_library, warn_if_stale
+from jaxsplice._build import flags
+from jaxsplice._build.binary import archive, from_source, portable
+from jaxsplice._build.binary.loader import Binary
+from jaxsplice._build.cuda import code, split
 from jaxsplice._build.request import Request
-from jaxsplice._build.toolchain import this_cpu
-from jaxsplice._errors import BuildError
+from jaxsplice._os import system
 
 
-def build_and_load(request: Request) -> Binary:
-    started = time.time()
-    built = plan.build(request, this_cpu().native_flags)
-    try:
-        binary = _load(request, built)
-    except BuildError:
-        if built.product.path.exists():
-            raise
-        # Another process cleared the cache in between.
-        binary = _load(request, plan.build(request, this_cpu().native_flags))
-    cache.trim(started)
-    return binary
+@dataclass(frozen=True)
+class Compiled:
+    """A library's code. At least one of `cpu` and `launchers` is there."""
+
+    cpu: Binary | None
+    launchers: code.DeviceCode | None  # The functions and classes of `cuda=`.
+    generated: code.DeviceCode | None  # The launches that we write for JS_KERNEL functions.
+    parallel: bool
+    origin: Request | bytes  # What built it, or the file that it was loaded from.
+
+    @property
+    def device(self) -> list[code.DeviceCode]:
+        return [each for each in (self.launchers, self.generated) if each]
+
+    @property
+    def lock_name(self) -> str | None:
+        """The lock that all its calls hold, if they must run one at a time."""
+        if self.parallel:
+            return None
+        return self.cpu.key if self.cpu else self.device[0].key_prefix
 
 
-def key_of(request: Request, *built: plan.Built) -> str:
-    """The machine code stands for the headers, the compiler and the linked inputs."""
-    return cache.fingerprint(
-        [each.product.digest for each in built],
-        request.source.text,
-        request.declared.texts,
-        request.declared.types,
-        request.flags,
-        request.parallel,
-    )
+def build(request: Request) -> Compiled:
+    """Builds and loads the CPU's code, and any launchers.
+
+    Launchers wait if nvcc is missing and there is CPU code to use without it. The launches of
+    JS_KERNEL functions always wait, until a GPU program needs them.
+    """
+    for_cpu, for_gpu = _divide(request)
+    fresh = from_source.build_and_load(for_cpu) if for_cpu else None
+    launchers = code.Launchers(for_gpu) if for_gpu else None
+    if launchers and (fresh is None or code.can_build()):
+        launchers.load()
+    if fresh is None:
+        return Compiled(None, launchers, None, request.parallel, request)
+    generated = code.Generated(request, fresh.binary.identity.key) if fresh.marked else None
+    return Compiled(fresh.binary, launchers, generated, request.parallel, request)
 
 
-def _load(request: Request, built: plan.Built) -> Binary:
-    warn_if_stale(built.shared)
-    return open_library(built.product.path, key_of(request, built), request.declared, built.shared)
+def pack(request: Request, live: Compiled | None = None) -> bytes:
+    """The contents of a saved file. It serves the programs that were exported from `live`."""
+    for_cpu, for_gpu = _divide(request)
+    if for_cpu is None:
+        machine = system.this_cpu().machine
+        saved, marked = archive.Archive("none", machine, (), {}, request.parallel, (), ()), False
+    else:
+        saved, marked = portable.pack(for_cpu, live.cpu.identity if live and live.cpu else None)
+    device: list[archive.DeviceBuild] = []
+    if for_gpu:
+        device += code.Launchers(for_gpu).pack(live.device if live else None)
+    # With no nvcc, JS_KERNEL functions are saved for the CPU alone.
+    if marked and code.can_build():
+        device += code.Generated(request, saved.key).pack(live.device if live else None)
+    return archive.write(dataclasses.replace(saved, device=tuple(device)))
+
+
+def unpack(data: bytes, path: Path) -> Compiled:
+    """Loads the contents of the saved file at `path`."""
+    saved = archive.read(data, str(path))
+    portable.check_machine(saved, str(path))
+    cpu = portable.unpack(saved, path) if saved.builds else None
+    codes = {each.generated: code.Saved(each, path) for each in saved.device}
+    return Compiled(cpu, codes.get(False), codes.get(True), saved.parallel, data)
+
+
+def _divide(request: Request) -> tuple[Request | None, split.DeviceRequest | None]:
+    """What the CPU's compiler builds, and the launchers."""
+    if request.cuda is None and all(path.suffix != ".cu" for path in request.sources):
+        return dataclasses.replace(request, flags=tuple(flags.for_host(request.flags))), None
+    return split.split(request)

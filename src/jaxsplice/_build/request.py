@@ -16,6 +16,8 @@ Paths = PathLike | Iterable[PathLike] | None
 
 @dataclass(frozen=True)
 class Request:
+    """The arguments of `js.native`, with every path absolute."""
+
     declared: Declarations
     source: Source
     sources: tuple[Path, ...] = ()

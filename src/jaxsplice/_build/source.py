@@ -14,6 +14,8 @@ _QUOTED_INCLUDE = re.compile(r'^\s*#\s*include\s*"([^"\n]+)"', re.MULTILINE)
 
 @dataclass(frozen=True)
 class Source:
+    """Source text with plain newlines, and its file if it has one."""
+
     text: str  # Bytes that are not UTF-8 are kept as surrogate escapes.
     path: Path | None = None
 

@@ -3,7 +3,8 @@
 import argparse
 from pathlib import Path
 
-from jaxsplice._build import compiled, portable, request
+from jaxsplice._build import library, request
+from jaxsplice._build.binary import archive
 from jaxsplice._build.declarations import declare
 from jaxsplice._build.source import read_source
 from jaxsplice._errors import BuildError
@@ -45,6 +46,6 @@ def run(options: argparse.Namespace) -> int:
     inputs = filter(None, [options.source, options.cuda, *asked.sources])
     if output.exists() and any(map(output.samefile, inputs)):
         raise BuildError(f"the output {output} is one of the sources; name another with -o")
-    portable.write_file(output, compiled.pack(asked))
+    archive.write_file(output, library.pack(asked))
     print(f"wrote {output}")
     return 0

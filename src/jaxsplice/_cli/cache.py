@@ -3,7 +3,8 @@
 import argparse
 import time
 
-from jaxsplice._build import cache, cache_folder
+from jaxsplice._build.cache import folder as cache_folder
+from jaxsplice._build.cache import store
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,7 +18,7 @@ def run(options: argparse.Namespace) -> int:
     else:
         for each in sorted(cache_folder.usage(folder), key=lambda each: each.last_used):
             used = time.strftime("%Y-%m-%d %H:%M", time.localtime(each.last_used))
-            print(f"{used}  {_size(each.size):>10}  {cache.activity_of(each.entry)}")
+            print(f"{used}  {_size(each.size):>10}  {store.activity_of(each.entry)}")
     print(summary())
     return 0
 

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from jaxsplice._build import cuda_toolchain
-from jaxsplice._build.toolchain import Compiler, Language, find_compiler
+from jaxsplice._build.compile.toolchain import Compiler, Language, find_compiler
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 from jaxsplice._cli import cache
 from jaxsplice._errors import BuildError
 from jaxsplice._native import native

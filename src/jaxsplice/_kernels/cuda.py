@@ -4,29 +4,24 @@ import contextlib
 import dataclasses
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Protocol
 
 from jaxsplice import _runtime
-from jaxsplice._build.cuda_code import DeviceCode
 from jaxsplice._kernels import handlers
-from jaxsplice._kernels.kernel import Access, Target, encode_statics
+from jaxsplice._kernels.kernel import Access, Target
 from jaxsplice._kernels.native import NativeKernel
-from jaxsplice._signature import Signature, Statics, Variant
+from jaxsplice._signature import Variant
 
-# Device code is never unloaded, and an exported program may call it after its ops are dropped.
-_kernels: defaultdict[str, list[tuple["LibraryKernel", DeviceCode]]] = defaultdict(list)
-_registrations: dict[str, Any] = {}
-
-
-# A GPU program finds its kernels by key as it runs, and may still be queued when JAX drops it. So
-# its Python functions are kept until js.sync, or until far more have retired than XLA can queue.
-_retired: deque[Any] = deque(maxlen=4096)
+# The Python functions of dropped GPU programs. Such a program finds its kernels by key as it runs,
+# and may still be queued when JAX drops it. So they are kept until js.sync, or until far more have
+# retired than XLA can queue.
+_retired: deque[object] = deque(maxlen=4096)
 
 
 class _Lease:
     """A program's hold on a kernel."""
 
-    def __init__(self, registration: Any) -> None:
+    def __init__(self, registration: object) -> None:
         self._registration, self._retire = registration, _retired.append
 
     def __del__(self) -> None:
@@ -51,68 +46,110 @@ def staged(on_cpu: Target) -> Target:
     return dataclasses.replace(on_cpu, handler=handlers.CUDA, registration=lease)
 
 
-class LibraryKernel(NativeKernel):
-    """A function of a library, which may have code for the CPU, the GPU or both."""
+class Contents(Protocol):
+    """The functions that some device code holds."""
 
-    def __init__(
-        self,
-        signature: Signature,
-        key: str,
-        addresses: Mapping[Variant, int],
-        device: Sequence[DeviceCode],
-        serial: str | None,
-        access: Any,
-    ) -> None:
-        super().__init__(signature, key, addresses, serial, access=access)
-        self._device = device
-        for code in device if access is Access.NONE else ():
-            known = _kernels[f"{code.key}/{signature.title}"]
-            # The first stands for the plain key. The last may be newer code with the same text.
-            known[1:] = [(self, code)]
+    @property
+    def titles(self) -> Sequence[str]:
+        """Their names, in the order in which the code numbers them."""
 
-    def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
-        if platform != "cuda":
-            return super().target(variant, statics, platform)
-        code = next((each for each in self._device if self._index_in(each) is not None), None)
-        if code is None or code.contents is None:
-            return None
-        key = self._register(code, code.load().key, variant)
-        capturable = self.signature.title in code.contents.capturable
-        handler = handlers.CUDA_CAPTURABLE if capturable else handlers.CUDA
-        return Target(handler, key, encode_statics(statics))
+    @property
+    def generated(self) -> bool:
+        """Whether they are JS_KERNEL functions, and not launchers."""
 
-    def _index_in(self, code: DeviceCode) -> int | None:
-        titles = [each.title for each in code.contents.declared.kernels] if code.contents else []
-        return titles.index(self.signature.title) if self.signature.title in titles else None
+    @property
+    def capturable(self) -> Sequence[str]:
+        """Those whose launches XLA may replay."""
 
-    def _register(self, code: DeviceCode, library: str, variant: Variant) -> str:
-        key = "/".join([library, self.signature.title, "cuda", *(dtype.name for dtype in variant)])
-        contents, index = code.contents, self._index_in(code)
-        if key not in _registrations and contents and index is not None:
+
+class Loaded(Protocol):
+    """Device code that is in this process."""
+
+    @property
+    def keys(self) -> Sequence[str]:
+        """Every key that means this code. New programs get the first."""
+
+    def addresses(self, kernel: int) -> Mapping[Variant, int]: ...
+
+
+class DeviceCode(Protocol):
+    """A part of a library that runs on a GPU. Loading it may run nvcc, and so is put off."""
+
+    @property
+    def key_prefix(self) -> str:
+        """How each of its keys starts."""
+
+    @property
+    def contents(self) -> Contents | None: ...
+
+    def load(self) -> Loaded: ...
+
+
+# Device code is never unloaded, and an exported program may call it after its ops are dropped.
+_registrations: dict[str, object] = {}
+# What exported programs may ask for, by the function's title and the code's key prefix.
+_offered: defaultdict[str, dict[str, list[tuple["CudaEntry", DeviceCode]]]] = defaultdict(dict)
+
+
+class CudaEntry:
+    """A function's code for the GPU: that in the first of `codes` to hold it, if any does."""
+
+    def __init__(self, kernel: NativeKernel, codes: Sequence[DeviceCode]) -> None:
+        self._kernel, self._title, self._codes = kernel, kernel.signature.title, codes
+        if kernel.access is Access.NONE:
+            for code in codes:
+                known = _offered[self._title].setdefault(code.key_prefix, [])
+                # The first is kept, and the last, which may be newer code with the same text.
+                known[1:] = [(self, code)]
+
+    def target(self, variant: Variant) -> Target | None:
+        for code in self._codes:
+            if contents := self._contents_with_it(code):
+                key = self._register(code, contents, code.load().keys[0], variant)
+                capturable = self._title in contents.capturable
+                return Target(handlers.CUDA_CAPTURABLE if capturable else handlers.CUDA, key)
+        return None
+
+    def serve(self, code: DeviceCode, library_key: str) -> bool:
+        """Registers every variant in `code`, if that is what `library_key` means."""
+        contents = self._contents_with_it(code)
+        if contents is None or library_key not in code.load().keys:
+            return False
+        for variant in self._kernel.signature.variants():
+            self._register(code, contents, library_key, variant)
+        return True
+
+    def _contents_with_it(self, code: DeviceCode) -> Contents | None:
+        return code.contents if code.contents and self._title in code.contents.titles else None
+
+    def _register(
+        self, code: DeviceCode, contents: Contents, library_key: str, variant: Variant
+    ) -> str:
+        key = "/".join([library_key, self._title, "cuda", *(dtype.name for dtype in variant)])
+        if key not in _registrations:
             _registrations[key] = _runtime.add_cuda(
                 key,
-                self.layout(variant),
-                code.load().addresses(index)[variant],
+                self._kernel.layout(variant),
+                code.load().addresses(contents.titles.index(self._title))[variant],
                 contents.generated,
-                self.signature.title in contents.capturable,
-                self.serial or "",
+                self._title in contents.capturable,
+                self._kernel.lock_name or "",
             )
         return key
 
 
 def _resolve(key: str) -> str:
     """Loads the code that an exported program names. Returns why it could not, if it knows."""
-    library, _, rest = key.partition("/")
-    title, found, _ = rest.partition("/cuda")
+    library_key, *rest = key.split("/")
+    if rest[1:2] != ["cuda"]:
+        return ""
     try:
-        for kernel, code in (
-            _kernels.get(f"{library.partition('-')[0]}/{title}", ()) if found else ()
-        ):
-            if kernel._index_in(code) is not None and library in (code.load().key, code.exact_key):
-                for variant in kernel.signature.variants():
-                    kernel._register(code, library, variant)
-                break
-    except Exception as error:
+        for prefix, known in list(_offered.get(rest[0], {}).items()):
+            if library_key.startswith(prefix):
+                for entry, code in known:
+                    if entry.serve(code, library_key):
+                        return ""
+    except Exception as error:  # The runtime is the caller, and takes only text.
         return f"{type(error).__name__}: {error}"
     return ""
 

@@ -1,7 +1,8 @@
-"""Compiled functions as kernels."""
+"""Compiled functions as kernels, and their code for the CPU."""
 
-from collections.abc import Mapping
-from typing import Any
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 from jaxsplice import _runtime
 from jaxsplice._kernels import handlers
@@ -9,47 +10,92 @@ from jaxsplice._kernels.kernel import Access, Kernel, Target, encode_statics, un
 from jaxsplice._signature import Signature, Statics, Variant
 
 
-class NativeKernel(Kernel):
-    """Compiled functions that follow the kernel ABI, one for each variant.
+class Entry(Protocol):
+    """A function's code for one platform."""
 
-    `key` identifies the code. Kernels with the same `serial` name run one at a time. `data` reaches
-    the function as `JsCall.data`.
+    def target(self, variant: Variant) -> Target | None:
+        """How a program calls one variant, or None if the platform has no code for it."""
+
+
+class NativeKernel(Kernel):
+    """A compiled function that follows the kernel ABI.
+
+    It starts with no code. Its maker puts one entry in `entries` for each platform, such as a
+    `CpuEntry` under "cpu".
+
+    Args:
+        signature: What the function takes and gives.
+        access: For a method, whether it reads or writes its object.
+        lock_name: Kernels with the same lock name run one at a time. None means no lock.
+        exportable: Whether its library's key means the same code in another process.
     """
 
     contiguous = True
 
-    # A library is never unloaded, and an exported program may call it after its ops are dropped.
-    _loaded: dict[str, Target] = {}  # noqa: RUF012
-
     def __init__(
         self,
         signature: Signature,
-        key: str,
-        addresses: Mapping[Variant, int],
-        serial: str | None = None,
-        data: int = 0,
+        *,
+        access: _runtime.Access = Access.NONE,
+        lock_name: str | None = None,
         exportable: bool = True,
-        access: Any = Access.NONE,
     ) -> None:
         super().__init__(signature, access)
         self.exportable = exportable and access is Access.NONE
-        self.serial = serial
-        self.key = f"{key}/{signature.title}/{'serial' if serial else 'parallel'}"
-        if not exportable:
-            self.key = unique_key(self.key)
-        self._targets = {}
-        for variant, address in addresses.items():
-            name = "/".join([self.key, *(dtype.name for dtype in variant)])
-            target = self._loaded.get(name)
-            if target is None:
-                found = _runtime.add_native(name, self.layout(variant), address, data, serial or "")
-                target = Target(handlers.CPU, name, registration=found)
-            self._targets[variant] = self._loaded.setdefault(name, target) if exportable else target
+        self.lock_name = lock_name
+        self.entries: dict[str, Entry] = {}
 
     def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
-        found = self._targets.get(variant) if platform == "cpu" else None
-        if found is None:
-            return None
-        # jax.export refuses a program that keeps anything alive, and `_loaded` keeps these.
-        kept = None if self.exportable else found.registration
-        return Target(found.handler, found.key, encode_statics(statics), kept)
+        entry = self.entries.get(platform)
+        found = entry.target(variant) if entry else None
+        return found and Target(
+            found.handler, found.key, encode_statics(statics), found.registration
+        )
+
+
+# A library is never unloaded, and an exported program may call it after its ops are dropped.
+_registrations: dict[str, object] = {}
+_registering = threading.Lock()
+
+
+class CpuEntry:
+    """A function's code for the CPU, registered with the runtime."""
+
+    def __init__(self, targets: Mapping[Variant, Target]) -> None:
+        self._targets = targets
+
+    def target(self, variant: Variant) -> Target | None:
+        return self._targets.get(variant)
+
+    @classmethod
+    def in_library(
+        cls, kernel: NativeKernel, keys: Sequence[str], addresses: Mapping[Variant, int]
+    ) -> "CpuEntry":
+        """Registers a function for good, under each of its library's keys.
+
+        New programs get the first key. Their targets hold no registration, because `jax.export`
+        refuses a program that keeps anything alive.
+        """
+        targets, lock = {}, kernel.lock_name or ""
+        for variant, address in addresses.items():
+            names = [_name(key, kernel, variant) for key in keys]
+            with _registering:
+                if new := [name for name in names if name not in _registrations]:
+                    layout = kernel.layout(variant)
+                    for name in new:
+                        _registrations[name] = _runtime.add_native(name, layout, address, 0, lock)
+            targets[variant] = Target(handlers.CPU, names[0])
+        return cls(targets)
+
+    @classmethod
+    def with_data(cls, kernel: NativeKernel, key: str, address: int, data: int) -> "CpuEntry":
+        """Registers a function that gets `data` as `JsCall.data`, for as long as it is in use."""
+        name = unique_key(_name(key, kernel, ()))
+        found = _runtime.add_native(name, kernel.layout(()), address, data, kernel.lock_name or "")
+        return cls({(): Target(handlers.CPU, name, registration=found)})
+
+
+def _name(library_key: str, kernel: NativeKernel, variant: Variant) -> str:
+    """The key of one variant in the runtime. Exported programs hold these."""
+    mode = "serial" if kernel.lock_name else "parallel"
+    return "/".join([library_key, kernel.signature.title, mode, *(dtype.name for dtype in variant)])

@@ -1,24 +1,11 @@
 """Finds the C++ object behind a Python one."""
 
 import ctypes
-from typing import Any
 
+from jaxsplice import _capsules
 from jaxsplice._errors import SignatureError
 
-
-def _python_api(name: str, result: Any, *arguments: Any) -> Any:
-    # Not ctypes.pythonapi's own attributes, whose prototypes other libraries share.
-    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
-
-
-_capsule_name = _python_api("PyCapsule_GetName", ctypes.c_char_p, ctypes.py_object)
-_capsule_pointer = _python_api(
-    "PyCapsule_GetPointer", ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p
-)
-_new_capsule = _python_api(
-    "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-)
-
+_CONDUIT = "_pybind11_conduit_v1_"  # The method by which pybind11 gives out pointers.
 _TYPE_INFO = b"St9type_info"  # typeid(std::type_info).name(). A capsule does not copy its name.
 
 # pybind11 answers only a caller that names the C++ ABI it was built for. These are its names for
@@ -34,11 +21,12 @@ _ABIS = [
 ]
 
 
-def address_of(title: str, pointer: Any, type_info: int | None) -> int:
-    if hasattr(type(pointer), "_pybind11_conduit_v1_") and type_info:
+def address_of(title: str, pointer: object, type_info: int | None) -> int:
+    """The address that `adopt` was given. `type_info` is that of the class, if it has one."""
+    if hasattr(type(pointer), _CONDUIT) and type_info:
         pointer = _from_pybind11(title, pointer, type_info)
-    if type(pointer).__name__ == "PyCapsule":
-        address = _capsule_pointer(pointer, _capsule_name(pointer))
+    if _capsules.is_capsule(pointer):
+        address = _capsules.address_in(pointer)
     elif isinstance(pointer, ctypes.c_void_p | ctypes._Pointer):
         address = ctypes.cast(pointer, ctypes.c_void_p).value or 0
     elif isinstance(pointer, int) and not isinstance(pointer, bool):
@@ -54,11 +42,12 @@ def address_of(title: str, pointer: Any, type_info: int | None) -> int:
     return int(address)
 
 
-def _from_pybind11(title: str, instance: Any, type_info: int) -> Any:
-    """pybind11 checks the type, and adjusts the pointer if ours is a base class."""
-    wanted = _new_capsule(type_info, _TYPE_INFO, None)
+def _from_pybind11(title: str, instance: object, type_info: int) -> object:
+    """A capsule of the C++ object. pybind11 checks its type, and adjusts for a base class."""
+    wanted = _capsules.wrap(type_info, _TYPE_INFO)
+    conduit = getattr(instance, _CONDUIT)
     for abi in _ABIS:
-        capsule = instance._pybind11_conduit_v1_(abi, wanted, b"raw_pointer_ephemeral")
+        capsule = conduit(abi, wanted, b"raw_pointer_ephemeral")
         if capsule is not None:
             return capsule
     raise SignatureError(

@@ -14,7 +14,7 @@ import pytest
 from cuda_support import kernels, launchers
 
 import jaxsplice as js
-from jaxsplice._build import cuda_toolchain
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 
 FAILURE = (jax.errors.JaxRuntimeError, ValueError)
 X = np.arange(12, dtype=np.float32).reshape(3, 4)

@@ -21,7 +21,7 @@ import jax
 from jax.interpreters import mlir
 
 from jaxsplice import _runtime
-from jaxsplice._build import cuda_toolchain
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 from jaxsplice._kernels import handlers
 from jaxsplice._ops.call import Call
 from jaxsplice._state import cuda

@@ -51,7 +51,7 @@ def calls(text):
 
 def test_the_compiler_looks_handlers_up():
     x = array(4)
-    with pytest.raises(Exception, match="jaxsplice_absent"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match="jaxsplice_absent"):
         compiled(jax.ffi.ffi_call("jaxsplice_absent", x), x)
 
 

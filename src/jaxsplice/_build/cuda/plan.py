@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from jaxsplice._build import diagnose, glue, plan
-from jaxsplice._build.cuda_split import Part, host_flags
-from jaxsplice._build.cuda_toolchain import Nvcc, architecture_flags, find_nvcc
-from jaxsplice._build.search import Found, find_libraries, local_folders
-from jaxsplice._build.steps import Generated, Unit
-from jaxsplice._build.toolchain import find_compiler, this_cpu
+from jaxsplice._build.compile import diagnose, glue, plan
+from jaxsplice._build.compile.search import Found, find_libraries, local_folders
+from jaxsplice._build.compile.steps import Unit, Wrapped
+from jaxsplice._build.compile.toolchain import find_compiler
+from jaxsplice._build.cuda.split import DeviceRequest
+from jaxsplice._build.cuda.toolchain import Nvcc, architecture_flags, find_nvcc
+from jaxsplice._build.flags import for_host
+from jaxsplice._os import system
 
 _FLAGS = (
     "-std=c++17",
@@ -27,27 +29,32 @@ _LINKS = re.compile(r"-l(?!ineinfo$)|-Wl,")
 _PLACE = re.compile(r"^(.+?)\((\d+)\): (?:catastrophic )?(error|warning)[^:\n]*:", re.MULTILINE)
 _IN_GLUE = re.compile(r"<kernel (\d+)(?: variant (\d+))?>:\d+: error: (.*)")
 _HOST_ONLY = re.compile(r"calling a (constexpr )?__host__|in device code|device code does not")
+_MARKED = diagnose.Form(context="", unnamed_file="source.cu")
+_LAUNCHER = dataclasses.replace(_MARKED, views=True, first=("js::Context& ctx",))
 
 
-def build(part: Part, *, saving: bool = False) -> plan.Built:
-    request, compiler = part.request, find_compiler()
+def build(asked: DeviceRequest, *, saving: bool = False) -> plan.Built:
+    """Compiles and links device code. With `saving`, it is for other CPUs and GPUs too."""
+    request, compiler = asked.request, find_compiler()
     nvcc = find_nvcc(request.declared.title)
     runtime = nvcc.runtime()
     # JAX loads the libraries of NVIDIA's wheels if it finds them, so those come first.
     folders = [*local_folders(request.library_dirs), runtime.parent]
     found = find_libraries([n for n in request.libraries if n != "cudart"], folders, compiler)
-    target = () if saving else this_cpu().native_flags
-    flags = [*_FLAGS, *_constexpr_flags(part), *architecture_flags(request.flags, saving=saving)]
-    flags += [f"-Xcompiler={flag}" for flag in target] + ["-lineinfo"] * request.debug
-    flags += [*_search_flags(part, found), *(f for f in request.flags if not _LINKS.match(f))]
+    target = () if saving else system.this_cpu().native_flags
+    flags = [*_FLAGS, *_constexpr_flags(asked), *architecture_flags(request.flags, saving=saving)]
+    flags += [f"-Xcompiler={flag}" for flag in target]
+    if request.debug:
+        flags.append("-lineinfo")
+    flags += [*_search_flags(asked, found), *(f for f in request.flags if not _LINKS.match(f))]
     if any(flag.startswith("-std=") for flag in request.flags):
         flags.remove("-std=c++17")
 
-    explain = functools.partial(_explain, part, nvcc)
-    header = "cuda_launch.h" if part.generated else "cuda_launcher.h"
+    explain = functools.partial(_explain, asked, nvcc)
+    header = "cuda_launch.h" if asked.generated else "cuda_launcher.h"
     before = f"{plan.prologue(request)}#include <jaxsplice/{header}>\n"
-    main = Generated(before, request.source, "\n".join(_epilogue(part)) + "\n", ".cu")
-    codes: list[Generated | Path] = [
+    main = Wrapped(before, request.source, "\n".join(_epilogue(asked)) + "\n", ".cu")
+    codes: list[Wrapped | Path] = [
         main,
         *(path for path in request.sources if path.suffix == ".cu"),
     ]
@@ -58,35 +65,39 @@ def build(part: Part, *, saving: bool = False) -> plan.Built:
     host = dataclasses.replace(
         request,
         sources=tuple(path for path in request.sources if path.suffix != ".cu"),
-        flags=tuple(host_flags(request.flags)),
+        flags=tuple(for_host(request.flags)),
     )
     found = dataclasses.replace(
-        found, files=[*found.files, str(runtime)], link_flags=[*found.link_flags, "-ldl", "-lrt"]
+        found,
+        files=[*found.files, str(runtime)],
+        link_flags=[*found.link_flags, *system.CUDA_RUNTIME_NEEDS],
     )
     return plan.link_units(host, units, found, target, saving)
 
 
-def _constexpr_flags(part: Part) -> list[str]:
-    """Lets device code call std::min and the like. But with it, nvcc compiles the arithmetic of
-    std::complex to wrong code and says nothing."""
-    uses_complex = any(re.search(r"<complex>|std::complex", text) for text in part.texts)
+def _constexpr_flags(asked: DeviceRequest) -> list[str]:
+    """The flag that lets device code call std::min and the like, where it is safe.
+
+    With it, nvcc compiles the arithmetic of std::complex to wrong code and says nothing.
+    """
+    uses_complex = any(re.search(r"<complex>|std::complex", text) for text in asked.texts)
     return [] if uses_complex else ["--expt-relaxed-constexpr"]
 
 
-def _search_flags(part: Part, found: Found) -> Iterator[str]:
-    if folder := part.request.source.folder:
+def _search_flags(asked: DeviceRequest, found: Found) -> Iterator[str]:
+    if folder := asked.request.source.folder:
         yield f"-I{folder}"
-    words = iter(plan.search_flags(part.request, found))
+    words = iter(plan.search_flags(asked.request, found))
     for word in words:
         yield f"-Xcompiler=-idirafter{next(words)}" if word == "-idirafter" else word
 
 
-def _epilogue(part: Part) -> Iterator[str]:
-    declared = part.request.declared
+def _epilogue(asked: DeviceRequest) -> Iterator[str]:
+    declared = asked.request.declared
     for index, each in enumerate(declared.classes):
         yield from glue.class_lines(index, each, "js::detail::DeviceLifetime<{}>")
     for index, signature in enumerate(declared.kernels):
-        if not part.generated:
+        if not asked.generated:
             uses_arrays = str(bool(signature.arguments or signature.results)).lower()
             wrapper = f"js::detail::Launcher<{{}}, {uses_arrays}>"
             yield from glue.kernel_lines(index, signature, wrapper, views=True)
@@ -102,8 +113,8 @@ def _epilogue(part: Part) -> Iterator[str]:
     yield f"JS_EXPORT const bool {glue.witness(declared.texts, declared.types)} = true;"
 
 
-def _explain(part: Part, nvcc: Nvcc, printed: str) -> str:
-    request = part.request
+def _explain(asked: DeviceRequest, nvcc: Nvcc, printed: str) -> str:
+    request = asked.request
     printed = _PLACE.sub(r"\1:\2: \3:", printed).replace("global scope has no", "not declared:")
     errors = [line for line in printed.splitlines() if " error: " in line]
     if errors and (match := _IN_GLUE.match(errors[0])):
@@ -111,19 +122,15 @@ def _explain(part: Part, nvcc: Nvcc, printed: str) -> str:
         if exists or "not declared" in match[3]:
             signature = request.declared.kernels[int(match[1])]
             variant = signature.variants()[int(match[2] or 0)]
-            said = diagnose.mismatch(
-                signature, variant, request.source, exists, views=not part.generated
-            )
-            lines = said.replace(" A js::Context& may come first.", "").splitlines()
-            if not part.generated:
-                lines[2] = lines[2].replace("(", "(js::Context& ctx, ", 1).replace(", )", ")")
-            return "\n".join([*lines, *_contract(part)]).replace("source.cc:", "source.cu:")
+            form = _MARKED if asked.generated else _LAUNCHER
+            said = diagnose.mismatch(signature, variant, request.source, exists, form)
+            return "\n".join([said, *_contract(asked)])
     message = diagnose.explain(request, nvcc, printed)
-    return "\n".join([message, *_advice(part, errors, printed)])
+    return "\n".join([message, *_advice(asked, errors, printed)])
 
 
-def _contract(part: Part) -> Iterator[str]:
-    if part.generated:
+def _contract(asked: DeviceRequest) -> Iterator[str]:
+    if asked.generated:
         yield (
             "On the GPU a JS_KERNEL function has no js::Context. Remove the mark, or write a"
             " launcher in cuda=."
@@ -135,8 +142,8 @@ def _contract(part: Part) -> Iterator[str]:
         )
 
 
-def _advice(part: Part, errors: Sequence[str], printed: str) -> Iterator[str]:
-    if part.generated and any(map(_HOST_ONLY.search, errors)):
+def _advice(asked: DeviceRequest, errors: Sequence[str], printed: str) -> Iterator[str]:
+    if asked.generated and any(map(_HOST_ONLY.search, errors)):
         yield (
             "All that a JS_KERNEL function calls must be marked JS_KERNEL too, and it can neither"
             " throw nor use std::complex. Without the mark, the op runs on the host"

@@ -3,24 +3,28 @@
 import dataclasses
 import os
 import re
-import secrets
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxsplice._build import cache, elf, glue, loader, search
-from jaxsplice._build.archive import Archive, Build
+from jaxsplice._build.binary import from_source, loader
+from jaxsplice._build.binary.archive import Archive, Build
+from jaxsplice._build.binary.keys import Identity, key_of
+from jaxsplice._build.cache import store
+from jaxsplice._build.compile import glue, plan, search
+from jaxsplice._build.compile.toolchain import find_compiler
 from jaxsplice._build.declarations import declare
 from jaxsplice._build.request import Request
-from jaxsplice._build.toolchain import find_compiler, this_cpu
 from jaxsplice._errors import BuildError, SignatureError
+from jaxsplice._os import system
 
 # The fastest first, and last the one that every such machine runs.
 _TARGETS = {
     "x86_64": (["-march=x86-64-v4"], ["-march=x86-64-v3"], ["-march=x86-64"]),
     "aarch64": (["-march=armv8-a"],),
 }
-# The compiler's macros for optional instructions, where /proc/cpuinfo names them otherwise.
+# The compiler's macros for optional instructions, and those that `Cpu.features` spells otherwise.
 _FEATURE = re.compile(
     r"^#define __(S?SSE[34]\w*|AVX\w*|FMA4?|F16C|BMI2?|LZCNT|POPCNT|MOVBE|V?AES|SHA|GFNI|ADX"
     r"|V?PCLMUL\w*|ARM_FEATURE_(?:SVE2?|ATOMICS|DOTPROD))(?:__)? 1$",
@@ -36,49 +40,66 @@ _RENAMED = {
 }
 
 
-def pack(request: Request, key: str | None = None) -> Archive:
-    """`key` is that of the library as built for this machine, which the saved one then shares."""
-    # Here, to keep js.load quick.
-    from concurrent.futures import ThreadPoolExecutor
+def pack(request: Request, live: Identity | None = None) -> tuple[Archive, bool]:
+    """Builds a request for every kind of CPU, and also tells whether it mentions JS_KERNEL.
 
-    from jaxsplice._build import plan
-    from jaxsplice._build.library import key_of
-
-    started, cpu = time.time(), this_cpu()
-    if key is not None and key != key_of(request, plan.build(request, cpu.native_flags)):
+    `live` is the library as this process built it. The saved one takes its identity, and so serves
+    the programs that were exported from it.
+    """
+    started, cpu = time.time(), system.this_cpu()
+    if live and live != from_source.identify(request, from_source.build(request)):
         raise BuildError(
             f"{request.declared.title}: a file or the compiler has changed since this library was"
             " built. Call js.native again, and save its result"
         )
     flags = tuple(f for f in request.flags if not re.fullmatch(r"-m(arch|cpu|tune)=native", f))
-    request = dataclasses.replace(request, flags=flags)
+    anywhere = dataclasses.replace(request, flags=flags)
     # The user's own flags may raise several targets to the same level.
     targets = {_features([*each, *flags]): each for each in _TARGETS.get(cpu.machine, ([],))}
 
     def build(target: Sequence[str]) -> plan.Built:
         try:
-            return plan.build(request, target, relocatable=True)
+            return plan.build(anywhere, target, relocatable=True)
         except BuildError as error:
-            if key is None and "target" not in str(error):
-                raise
-            raise BuildError(
-                f"{error}\nThis build is for {' '.join(target)}. Guard code that needs newer"
-                " instructions with #ifdef __AVX2__, or require them with flags=['-mavx2']"
-            ) from None
+            message = str(error)
+        from_source.build(request)  # If this fails too, the target is not to blame.
+        raise BuildError(
+            f"{message}\nThis build is for {' '.join(target)}. Guard code that needs newer"
+            " instructions with #ifdef __AVX2__, or require them with flags=['-mavx2']"
+        )
 
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
         built = list(pool.map(build, targets.values()))
+    products = [each.product for each in built]
+    # Unless the targets read different headers, this is the key that js.native would give.
+    own = [digest for files in dict.fromkeys(each.own for each in products) for digest in files]
+    digest = store.fingerprint([each.digest for each in products])
+    identity = live or Identity(key_of(request, own), digest)
     packed = Archive(
-        key=key or key_of(request, *built),
+        key=identity.key,
+        digest=identity.digest,
         machine=cpu.machine,
         signatures=tuple(request.declared.texts),
         types=request.declared.types,
         parallel=request.parallel,
-        shared=tuple(elf.soname(Path(each)) or Path(each).name for each in built[0].shared),
-        builds=tuple(map(Build, targets, (each.product.path.read_bytes() for each in built))),
+        shared=names_of_shared(built[0]),
+        builds=tuple(map(Build, targets, (each.path.read_bytes() for each in products))),
     )
-    cache.trim(started)
-    return packed
+    store.trim(started)
+    return packed, any(each.marked for each in products)
+
+
+def names_of_shared(built: plan.Built) -> tuple[str, ...]:
+    """The names by which a build asks for its shared libraries."""
+    return tuple(system.name_in_loader(each) or os.path.basename(each) for each in built.shared)
+
+
+def find_shared(names: Sequence[str], folders: Sequence[Path]) -> list[str]:
+    """The first file of each name in the folders, where there is one."""
+    found = (
+        [folder / name for folder in folders if os.path.isfile(folder / name)] for name in names
+    )
+    return [str(paths[0]) for paths in found if paths]
 
 
 def _features(flags: Sequence[str]) -> tuple[str, ...]:
@@ -95,26 +116,15 @@ def _plain(feature: str) -> str:
     return feature.lower().replace("_", "")
 
 
-def write_file(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
 def check_machine(saved: Archive, name: str) -> None:
-    if saved.machine != this_cpu().machine:
-        raise BuildError(
-            f"{name} was built for {saved.machine!r}, and this machine is {this_cpu().machine!r}"
-        )
+    here = system.this_cpu().machine
+    if saved.machine != here:
+        raise BuildError(f"{name} was built for {saved.machine!r}, and this machine is {here!r}")
 
 
 def choose(saved: Archive, name: str) -> Build:
-    present = set(map(_plain, this_cpu().features))
+    """The fastest build that this CPU can run."""
+    present = set(map(_plain, system.this_cpu().features))
     for build in saved.builds:
         if present.issuperset(build.features):
             return build
@@ -131,8 +141,6 @@ def unpack(saved: Archive, path: Path) -> loader.Binary:
     except SignatureError as error:
         raise BuildError(f"{path} has a signature that cannot be read: {error}") from None
     folders = search.local_folders([path.parent.absolute()]) if saved.shared else []
-    shared = [
-        next(filter(os.path.isfile, (os.path.join(folder, name) for folder in folders)), "")
-        for name in saved.shared
-    ]
-    return loader.open_bytes(build.code, saved.key, declared, [*filter(None, shared)])
+    # A file with no digest has a key that was made from its machine code.
+    identity = Identity(saved.key, saved.digest or saved.key)
+    return loader.open_bytes(build.code, identity, declared, find_shared(saved.shared, folders))

@@ -7,9 +7,11 @@ Every later version must keep the magic and the version where they are.
 
 import hashlib
 import json
+import secrets
 import struct
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import TypeVar
 
 from jaxsplice._errors import BuildError
 
@@ -19,12 +21,14 @@ _MAGIC = b"\x89jaxsplice\r\n"
 _HEADER = struct.Struct(f"<{len(_MAGIC)}sII")
 _CHECKSUM_BYTES = 32
 
+_T = TypeVar("_T")
+
 
 @dataclass(frozen=True)
 class Build:
     """The library as compiled for one kind of CPU."""
 
-    features: tuple[str, ...]  # What it needs, as /proc/cpuinfo names them.
+    features: tuple[str, ...]  # What it needs, as `Cpu.features` names them.
     code: bytes
 
 
@@ -39,10 +43,13 @@ class DeviceBuild:
     types: dict[str, list[str]]
     shared: tuple[str, ...]
     code: bytes
+    digest: str = ""  # As in `Archive`.
 
 
 @dataclass(frozen=True)
 class Archive:
+    """A saved library. Its key, signatures and builds are those of the code for the CPU."""
+
     key: str
     machine: str
     signatures: tuple[str, ...]
@@ -51,6 +58,8 @@ class Archive:
     shared: tuple[str, ...]  # The sonames of the libraries that it needs.
     builds: tuple[Build, ...]  # The fastest first. None if every function is for the GPU.
     device: tuple[DeviceBuild, ...] = ()
+    # With `key`, the `Identity` of the build that the file stands for. A file need not have one.
+    digest: str = ""
 
 
 def write(archive: Archive) -> bytes:
@@ -61,12 +70,24 @@ def write(archive: Archive) -> bytes:
     return seal(manifest, b"".join(codes))
 
 
+def write_file(path: Path, data: bytes) -> None:
+    """Writes a file so that readers see the old one or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def seal(manifest: bytes, code: bytes) -> bytes:
     body = _HEADER.pack(_MAGIC, VERSION, len(manifest)) + manifest + code
     return body + hashlib.sha256(body).digest()
 
 
 def read(data: bytes, name: str) -> Archive:
+    """Checks and reads the contents of a file. Errors call the file `name`."""
     if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
         raise BuildError(
             f"{name} is not a jaxsplice library, which js.save or 'jaxsplice build' writes. To call"
@@ -91,17 +112,20 @@ def read(data: bytes, name: str) -> Archive:
         raise BuildError(f"{name} has a damaged manifest ({error!r}); save it again") from None
 
 
-def _from_manifest(manifest: Any, code: memoryview) -> Archive:
-    def take(size: Any) -> bytes:
+def _from_manifest(parsed: object, code: memoryview) -> Archive:
+    manifest = _typed(parsed, dict)
+
+    def take(stated: object) -> bytes:
         nonlocal code
-        if not 0 < _typed(size, int) <= len(code):
+        size = _typed(stated, int)
+        if not 0 < size <= len(code):
             raise ValueError(f"no build of {size} bytes")
         taken, code = code[:size], code[size:]
         return bytes(taken)
 
     builds = [
         Build(_texts(_typed(entry, dict)["features"]), take(entry["size"]))
-        for entry in _typed(_typed(manifest, dict)["builds"], list)
+        for entry in _typed(manifest["builds"], list)
     ]
     device = [
         DeviceBuild(
@@ -112,6 +136,7 @@ def _from_manifest(manifest: Any, code: memoryview) -> Archive:
             types=_types(entry["types"]),
             shared=_texts(entry["shared"]),
             code=take(entry["code"]),
+            digest=_digest(entry.get("digest", "")),
         )
         for entry in _typed(manifest.get("device", []), list)
     ]
@@ -126,24 +151,30 @@ def _from_manifest(manifest: Any, code: memoryview) -> Archive:
         shared=_texts(manifest["shared"]),
         builds=tuple(builds),
         device=tuple(device),
+        digest=_digest(manifest.get("digest", "")),
     )
 
 
-def _types(value: Any) -> dict[str, list[str]]:
+def _types(value: object) -> dict[str, list[str]]:
     return {name: [*_texts(each)] for name, each in _typed(value, dict).items()}
 
 
-def _key(value: Any) -> str:
-    if not (_typed(value, str).isascii() and value.isalnum() and len(value) <= 64):
+def _key(value: object) -> str:
+    text = _typed(value, str)
+    if not (text.isascii() and text.isalnum() and len(text) <= 64):
         raise ValueError("the key is malformed")
-    return str(value)
+    return text
 
 
-def _typed(value: Any, kind: type) -> Any:
+def _digest(value: object) -> str:
+    return "" if value == "" else _key(value)
+
+
+def _typed(value: object, kind: type[_T]) -> _T:
     if type(value) is not kind:
         raise ValueError(f"a {type(value).__name__} in place of a {kind.__name__}")
     return value
 
 
-def _texts(value: Any) -> tuple[str, ...]:
+def _texts(value: object) -> tuple[str, ...]:
     return tuple(_typed(each, str) for each in _typed(value, list))

@@ -6,7 +6,7 @@ Only the names of functions and classes reach this code, and those are checked i
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from jaxsplice._build.cache import fingerprint
+from jaxsplice._build.cache.store import fingerprint
 from jaxsplice._build.declarations import CXX_KEYWORDS, Declarations
 from jaxsplice._signature import ArraySpec, ClassSignature, DType, Kind, Signature, Static, Variant
 
@@ -50,14 +50,15 @@ def parameters(signature: Signature, variant: Variant, *, views: bool = False) -
         written = index in updated or index >= len(signature.arguments)
         if not (array.sizes or array.takes_batch or views):
             reader = "Updated" if index in updated else "Result" if written else "Value"
-            return Parameter(name, element + "&" * written, f"{reader}<{index}, {element}>")
+            declared = f"{element}&" if written else element
+            return Parameter(name, declared, f"{reader}<{index}, {element}>")
         view = f"js::{'Out' if written else 'In'}<{element}, {array.rank + array.takes_batch}>"
         order = (
             "kRows" if not array.fortran else "kBatchOfColumns" if array.takes_batch else "kColumns"
         )
-        sizes = ["-1"] * array.takes_batch + [
-            str(s) if isinstance(s, int) else "-1" for s in array.sizes
-        ]
+        sizes = [str(size) if isinstance(size, int) else "-1" for size in array.sizes]
+        if array.takes_batch:
+            sizes.insert(0, "-1")
         details = ", ".join([str(index), view, f"js::detail::{order}", *sizes])
         return Parameter(name, view, f"Array<{details}>")
 
@@ -83,18 +84,21 @@ def readers(listed: list[Parameter]) -> str:
     return "".join(f", js::detail::{parameter.reader}" for parameter in listed)
 
 
-def expected(signature: Signature, variant: Variant, *, views: bool = False) -> str:
-    """The declaration that would match, for messages."""
-    listed = ", ".join(
-        f"{each.declared} {each.name}{'_' * (each.name in CXX_KEYWORDS)}"
+def expected(
+    signature: Signature, variant: Variant, *, views: bool = False, first: Sequence[str] = ()
+) -> str:
+    """The declaration that would match, for messages. It starts with the parameters in `first`."""
+    own = [
+        f"{each.declared} {each.name}{'_' if each.name in CXX_KEYWORDS else ''}"
         for each in parameters(signature, variant, views=views)
-    )
+    ]
+    listed = ", ".join([*first, *own])
     owner = f"{signature.owner}::" if signature.owner else ""
     return f"void {owner}{signature.name}({listed})"
 
 
 def kernel_symbol(index: int, variant: Variant) -> str:
-    """Saved libraries depend on these names."""
+    """The name of a variant's entry point. Saved libraries depend on these names."""
     return "_".join(["js_kernel", str(index), *(dtype.name for dtype in variant)])
 
 
@@ -150,7 +154,7 @@ def prototypes(declared: Declarations) -> str:
 def kernel_lines(
     index: int, signature: Signature, wrapper: str = "{}", *, views: bool = False
 ) -> Iterator[str]:
-    """`wrapper` is a format for the C++ type that runs the kernel."""
+    """A kernel's entry points. `wrapper` is a format for the C++ type that runs it."""
     yield f'#line 1 "<kernel {index}>"'
     if signature.owner:
         yield f"JS_FUNCTION(js_free_{index}, {signature.name});"

@@ -2,16 +2,17 @@
 
 import dataclasses
 import graphlib
+import os
 import re
 import zipfile
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
-from jaxsplice._build.cache import Product, cached
-from jaxsplice._build.search import Found, find_libraries
-from jaxsplice._build.steps import Unit
-from jaxsplice._build.toolchain import Compiler
+from jaxsplice._build.cache.store import Product, Read, cached
+from jaxsplice._build.compile.search import Found, find_libraries
+from jaxsplice._build.compile.steps import Unit
+from jaxsplice._build.compile.toolchain import Compiler
 from jaxsplice._errors import BuildError
 
 SUFFIXES = (".f", ".for", ".f90", ".f95", ".f03", ".f08", ".F", ".F90", ".F95", ".F03", ".F08")
@@ -55,7 +56,7 @@ def _bundle(unit: Unit, used: list[Product]) -> Product:
     """The file's object and its modules, as one product."""
     path = Path(str(unit.code))
 
-    def make(output: Path) -> list[str]:
+    def make(output: Path) -> Read:
         folder = output.parent
         for bundle in used:
             with zipfile.ZipFile(bundle.path) as archive:
@@ -70,28 +71,33 @@ def _bundle(unit: Unit, used: list[Product]) -> Product:
             for file in [folder / _OBJECT, *sorted(folder.glob("*.*mod"))]:
                 archive.writestr(zipfile.ZipInfo(file.name), file.read_bytes())
         folders = [Path(flag[2:]) for flag in unit.flags if flag.startswith("-I")]
-        return [*read, *_read_by(path, folders, set())]
+        places = list(_read_by(path, folders, {}))
+        # A module's file is a compiler's product, as an archive is, and not something written.
+        own = dict.fromkeys([*read.own, *filter(os.path.isfile, places)])
+        return Read([*read.files, *places], [each for each in own if not each.endswith("mod")])
 
     recipe = ["fortran", unit.recipe, [bundle.digest for bundle in used]]
     return cached(recipe, ".zip", f"compiling {unit.title} with {unit.compiler.name}", make)
 
 
-def _read_by(path: Path, folders: list[Path], seen: set[str]) -> set[str]:
-    """Every place where the file's includes and outside modules could be."""
+def _read_by(path: Path, folders: list[Path], seen: dict[str, None]) -> dict[str, None]:
+    """Every place where the file's includes and outside modules could be, as a dict's keys."""
     text = path.read_text("latin-1")
-    seen.update(str(f / f"{name.lower()}.mod") for name in _USES.findall(text) for f in folders)
+    modules = (str(f / f"{name.lower()}.mod") for name in _USES.findall(text) for f in folders)
+    seen.update(dict.fromkeys(modules))
     for included in (folder / name for name in _INCLUDES.findall(text) for folder in folders):
         if str(included) not in seen:
-            seen.add(str(included))
+            seen[str(included)] = None
             if included.is_file():
                 _read_by(included, folders, seen)
     return seen
 
 
 def _object(unit: Unit, bundle: Product) -> Product:
-    def make(output: Path) -> list[str]:
+    def make(output: Path) -> Read:
         with zipfile.ZipFile(bundle.path) as archive:
             output.write_bytes(archive.read(_OBJECT))
-        return []
+        return Read()
 
-    return cached(["unpack", bundle.digest], ".o", f"unpacking {unit.title}", make)
+    unpacked = cached(["unpack", bundle.digest], ".o", f"unpacking {unit.title}", make)
+    return dataclasses.replace(unpacked, own=bundle.own)

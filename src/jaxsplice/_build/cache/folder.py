@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import platformdirs
+
 from jaxsplice._errors import BuildError
 
 if TYPE_CHECKING:
@@ -28,23 +30,36 @@ _ENTRY = re.compile(r"js-[0-9a-f]{32}")
 def chosen_folder() -> Path:
     if chosen := os.environ.get("JAXSPLICE_CACHE_DIR"):
         return Path(chosen).expanduser().absolute()
-    import platformdirs
-
     return platformdirs.user_cache_path("jaxsplice")
 
 
-def untrusted(folder: Path) -> str | None:
-    """Why code in the folder must not be loaded. Closes a folder of ours that others can write."""
+def secure_or_explain(folder: Path) -> str | None:
+    """Makes sure that only this user can put code in the folder, or says why that cannot be.
+
+    A folder of the user's that others can write is closed to them, with a warning.
+    """
     try:
         status = folder.stat()
-        if status.st_uid not in (os.geteuid(), 0):
-            return "belongs to another user"
-        if status.st_mode & 0o022:
-            if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
-                return "is shared with other users"
-            folder.chmod(stat.S_IMODE(status.st_mode) & 0o700)
     except OSError:
-        pass  # It holds nothing that could be loaded.
+        return None  # It holds nothing that could be loaded.
+    if status.st_uid not in (os.geteuid(), 0):
+        return "belongs to another user"
+    if not status.st_mode & 0o022:
+        return None
+    if status.st_uid != os.geteuid() or status.st_mode & stat.S_ISVTX:
+        return "is shared with other users"
+    mode = stat.S_IMODE(status.st_mode)
+    try:
+        folder.chmod(mode & 0o700)
+    except OSError:
+        return "is shared with other users"
+    warnings.warn(
+        f"other users could write to the jaxsplice cache folder {folder}, from which code is"
+        f" loaded, so its mode was changed from {mode:o} to {mode & 0o700:o}. If they may have put"
+        " files there, run: jaxsplice cache clear",
+        RuntimeWarning,
+        stacklevel=2,
+    )
     return None
 
 
@@ -54,7 +69,8 @@ def writable_folder() -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         # Root could write there anyway, but the mode says what was meant.
-        problem = untrusted(folder) if folder.stat().st_mode & stat.S_IWUSR else "is read-only"
+        writable = folder.stat().st_mode & stat.S_IWUSR
+        problem = secure_or_explain(folder) if writable else "is read-only"
         if problem is None:
             with tempfile.TemporaryFile(dir=folder):
                 return folder
@@ -85,7 +101,10 @@ def size_limit() -> int:
 
 
 def lock(entry: Path) -> "filelock.BaseFileLock":
-    """The system releases this when its holder dies. Entries share 256 files, so none pile up."""
+    """The lock that is held while an entry is written or removed.
+
+    The system releases it when its holder dies. Entries share 256 lock files, so none pile up.
+    """
     import filelock  # Slow to import, and a warm load needs no lock.
 
     locks = entry.parent / "js-locks"
@@ -95,6 +114,8 @@ def lock(entry: Path) -> "filelock.BaseFileLock":
 
 @dataclass(frozen=True)
 class Usage:
+    """An entry's size in bytes, and when a build last used it."""
+
     entry: Path
     size: int
     last_used: float

@@ -1,17 +1,15 @@
 """`js.extern`: a plain C function as an op."""
 
-from typing import Any
-
-from jaxsplice._build import foreign, prototype
-from jaxsplice._kernels.native import NativeKernel
+from jaxsplice._extern import convention, prototype
+from jaxsplice._kernels.native import CpuEntry, NativeKernel
 from jaxsplice._ops import Op
 from jaxsplice._signature import parse
 
-# A compiled program may call a function at any later time, so its owner is never released.
-_owners: dict[int, Any] = {}
+# The objects that own bound functions. A program may call one at any time, so none is released.
+_owners: dict[int, object] = {}
 
 
-def extern(signature: str, function: Any, parallel: bool = False) -> Op:
+def extern(signature: str, function: object, parallel: bool = False) -> Op:
     """Binds a C function that does not need the GIL.
 
     The function receives the arguments in order (scalars by value, arrays as pointers), a pointer
@@ -32,16 +30,11 @@ def extern(signature: str, function: Any, parallel: bool = False) -> Op:
     found = prototype.inspect(function)
     name = found.name if found.name and found.name.isidentifier() else "extern"
     parsed = parse(signature, name=name)
-    foreign.check(parsed, found)
-    key, caller = foreign.build_caller(parsed, found)
+    convention.check(parsed, found)
+    key, caller = convention.build_caller(parsed, found)
     _owners[id(function)] = function
-    kernel = NativeKernel(
-        parsed,
-        key=key,
-        addresses={(): caller},
-        # Functions of one C library often share its global state.
-        serial=None if parallel else f"extern {found.home}",
-        data=found.address,
-        exportable=False,
-    )
+    # Functions of one C library often share its global state.
+    lock_name = None if parallel else f"extern {found.home}"
+    kernel = NativeKernel(parsed, lock_name=lock_name, exportable=False)
+    kernel.entries["cpu"] = CpuEntry.with_data(kernel, key, caller, found.address)
     return Op(kernel)

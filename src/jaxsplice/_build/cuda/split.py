@@ -2,31 +2,22 @@
 
 import dataclasses
 import re
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from jaxsplice._build.cuda_scan import scan
+from jaxsplice._build.cuda.scan import scan
 from jaxsplice._build.declarations import Declarations
+from jaxsplice._build.flags import for_host
 from jaxsplice._build.request import Request
 from jaxsplice._errors import BuildError
 from jaxsplice._signature import Kind, Signature
 
-_NVCC_SWITCHES = (
-    "use_fast_math|lineinfo|generate-line-info|G|device-debug|expt-[a-z-]+|extended-lambda"
-    "|allow-unsupported-compiler|res-usage|resource-usage|extra-device-vectorization|restrict"
-)
-_NVCC_OPTIONS = (
-    "arch|gpu-architecture|code|gpu-code|gencode|generate-code|maxrregcount|Xptxas|ptxas-options"
-    "|Xcompiler|compiler-options|Xcudafe|Xfatbin|fmad|ftz|prec-div|prec-sqrt|diag-suppress|ccbin"
-    "|default-stream|threads"
-)
 _NVIDIA_LIBRARY = re.compile(
     r"(.*/lib)?(cu(da|dnn|blas|fft|file|rand|solver|sparse|tensor)|nccl|npp|nv(rtc|jpeg|Jit))[^/]*"
 )
 
 
 @dataclass(frozen=True)
-class Part:
+class DeviceRequest:
     """One library for nvcc to build. Its request's `source` is the file to compile."""
 
     request: Request
@@ -35,21 +26,11 @@ class Part:
     texts: tuple[str, ...]  # The source and the user's own headers.
 
 
-def host_flags(flags: Sequence[str]) -> Iterator[str]:
-    """The flags without those that only nvcc knows."""
-    words = iter(flags)
-    for flag in words:
-        if re.fullmatch(f"--?(?:{_NVCC_OPTIONS})", flag):
-            next(words, None)
-        elif not re.fullmatch(f"--?(?:{_NVCC_SWITCHES}|(?:{_NVCC_OPTIONS})=.*)", flag):
-            yield flag
-
-
-def split(request: Request) -> tuple[Request | None, Part | None]:
+def split(request: Request) -> tuple[Request | None, DeviceRequest | None]:
     """What runs on the CPU, and the launchers and classes of `cuda=`."""
     sources = tuple(path for path in request.sources if path.suffix != ".cu")
     cpu = dataclasses.replace(
-        request, cuda=None, sources=sources, flags=tuple(host_flags(request.flags))
+        request, cuda=None, sources=sources, flags=tuple(for_host(request.flags))
     )
     declared = request.declared
     if request.cuda is None:
@@ -88,10 +69,10 @@ def split(request: Request) -> tuple[Request | None, Part | None]:
     capturable = tuple(sorted(name for name in on_gpu if device.marks(name, "JS_CAPTURABLE")))
     libraries = tuple(name for name in request.libraries if not _NVIDIA_LIBRARY.fullmatch(name))
     cpu = dataclasses.replace(cpu, declared=_only(declared, on_cpu), libraries=libraries)
-    return cpu if on_cpu else None, Part(launchers, False, capturable, device.texts)
+    return cpu if on_cpu else None, DeviceRequest(launchers, False, capturable, device.texts)
 
 
-def generated(request: Request) -> Part | None:
+def generated(request: Request) -> DeviceRequest | None:
     """The functions marked JS_KERNEL that have no launcher, and that a GPU thread can run."""
     cpu, launchers = split(request)
     if cpu is None:
@@ -108,11 +89,11 @@ def generated(request: Request) -> Part | None:
     if not names:
         return None
     marked = dataclasses.replace(cpu, declared=_only(cpu.declared, names), flags=request.flags)
-    return Part(marked, True, tuple(sorted(names)), code.texts)
+    return DeviceRequest(marked, True, tuple(sorted(names)), code.texts)
 
 
 def _fits_a_thread(signature: Signature) -> bool:
-    """Device code has neither std::string_view nor std::complex."""
+    """Whether one GPU thread can run an item. It has neither std::string_view nor std::complex."""
     arrays = signature.arguments + signature.results
     kinds = {signature.dtype(a, variant).kind for a in arrays for variant in signature.variants()}
     return (

@@ -33,7 +33,10 @@ class Code:
         return any(_declarations(self.own + self.headers, name)) or self._uses(name)
 
     def has_launcher(self, name: str) -> bool:
-        """A header may be another library's, with any names, so there the context is the sign."""
+        """Whether there is a host function of this name.
+
+        A header may be another library's, with any names, so there it must take the context.
+        """
         on_device = self._marker("__global__", "__device__", "JS_KERNEL")
         return (
             any(not on_device.search(before) for before, _ in _declarations(self.own, name))
@@ -73,6 +76,7 @@ def _declarations(code: str, name: str) -> Iterator[tuple[str, str]]:
 
 
 def scan(source: Source, include_dirs: Sequence[Path], files: Sequence[Path] = ()) -> Code:
+    """Reads a source, further `files`, and the headers of the user's that they include."""
     texts = {Path(): source.text}
     queue = [*files, *_included(source.text, source.folder, include_dirs, angles=True)]
     for path in queue:

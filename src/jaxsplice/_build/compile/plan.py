@@ -9,14 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxsplice._build import fortran, glue, steps
-from jaxsplice._build.cache import Product
-from jaxsplice._build.diagnose import INCLUDE, explain
+from jaxsplice._build.cache.store import Product
+from jaxsplice._build.compile import fortran, glue, steps
+from jaxsplice._build.compile.diagnose import explain
+from jaxsplice._build.compile.headers import INCLUDE
+from jaxsplice._build.compile.search import Found, find_libraries
+from jaxsplice._build.compile.steps import Link, Unit, Wrapped
+from jaxsplice._build.compile.toolchain import Compiler, Language, find_compiler
+from jaxsplice._build.flags import values
 from jaxsplice._build.request import Request
-from jaxsplice._build.search import Found, find_libraries
-from jaxsplice._build.steps import Generated, Link, Unit
-from jaxsplice._build.toolchain import Compiler, Language, find_compiler
 from jaxsplice._errors import BuildError
+from jaxsplice._os import system
 
 # The two math flags let sqrt and selects vectorise, and change no value.
 _COMMON = ("-O3", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
@@ -33,12 +36,17 @@ _STANDARD_ERROR = re.compile(r"std::(\w+_error|invalid_argument|out_of_range)\b"
 
 @dataclass(frozen=True)
 class Built:
+    """A library file in the cache."""
+
     product: Product
     shared: tuple[str, ...]  # The shared libraries that it was linked to.
 
 
 def build(request: Request, target: Sequence[str], *, relocatable: bool = False) -> Built:
-    """`target` has the flags that choose the CPU. A `relocatable` library may be saved."""
+    """Compiles and links a request, or finds the result in the cache.
+
+    `target` has the flags that choose the CPU. A `relocatable` library may be saved.
+    """
     compiler = find_compiler()
     found = find_libraries(request.libraries, request.library_dirs, compiler)
     main = _main_unit(request, compiler, found, target)
@@ -64,7 +72,7 @@ def link_units(
     modular = [
         unit for unit, kind in zip(units, languages, strict=True) if kind is Language.FORTRAN
     ]
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
         others = pool.map(steps.compile_object, [*first, *(u for u in units if u not in modular)])
         objects = [*fortran.compile_objects(modular, pool), *others]
     return Built(steps.link_objects(objects, link), tuple(found.shared))
@@ -81,7 +89,9 @@ def _language(path: Path) -> Language:
 
 def search_flags(request: Request, found: Found) -> list[str]:
     """The macros and header folders that every file of the library is compiled with."""
-    flags = [*glue.defines(request.declared), *["-DJS_DEBUG", "-g"] * request.debug]
+    flags = glue.defines(request.declared)
+    if request.debug:
+        flags += ["-DJS_DEBUG", "-g"]
     flags += [f"-I{folder}" for folder in request.include_dirs]
     for folder in [INCLUDE, *found.include_dirs]:
         flags += ["-isystem", str(folder)]
@@ -91,8 +101,11 @@ def search_flags(request: Request, found: Found) -> list[str]:
 
 
 def prologue(request: Request) -> str:
-    named = _STANDARD_ERROR.search(request.source.text)
-    return glue.prologue(request.declared) + "#include <stdexcept>\n" * bool(named)
+    """The includes that go before the user's source."""
+    lines = glue.prologue(request.declared)
+    if _STANDARD_ERROR.search(request.source.text):
+        lines += "#include <stdexcept>\n"
+    return lines
 
 
 def _main_unit(request: Request, compiler: Compiler, found: Found, target: Sequence[str]) -> Unit:
@@ -104,7 +117,7 @@ def _main_unit(request: Request, compiler: Compiler, found: Found, target: Seque
     return Unit(
         request.declared.title,
         compiler,
-        Generated(before, source, glue.epilogue(request.declared)),
+        Wrapped(before, source, glue.epilogue(request.declared)),
         (*_COMMON, *_CXX, *target, *beside, *search_flags(request, found), *request.flags),
         functools.partial(explain, request, compiler),
     )
@@ -134,26 +147,22 @@ def _applies(flag: str, language: Language) -> bool:
 
 
 def _link(request: Request, compiler: Compiler, found: Found, relocatable: bool) -> Link:
-    # The old kind of run path also serves the libraries that ours depend on.
-    options = ["-Bsymbolic", "--no-demangle", "--disable-new-dtags"]
     # Clang leaves a sanitizer's own symbols for the program to define.
-    if not any(flag.startswith("-fsanitize") for flag in (*compiler.command, *request.flags)):
-        options.append("--no-undefined")
-    folders = [*map(str, request.library_dirs), *map(os.path.abspath, _values(request.flags, "-L"))]
-    for folder in dict.fromkeys([*found.run_path, *folders]):
-        options += ["-rpath", folder]
-    arguments = ["-shared", "-pthread", *(f"-L{folder}" for folder in request.library_dirs)]
-    arguments += [word for option in options for word in ("-Xlinker", option)]
-    arguments.append("-Wl,--start-group")
+    sanitized = any(flag.startswith("-fsanitize") for flag in (*compiler.command, *request.flags))
+    folders = [*map(str, request.library_dirs), *map(os.path.abspath, values(request.flags, "-L"))]
+    libraries = []
     for file in found.files:
         # A library with no soname is recorded as it is named here. Its full path tells it from
         # another of the same name in this process, but holds on no other machine.
-        folder, name = os.path.split(file)
-        arguments += [f"-L{folder}", f"-l:{name}"] if relocatable else [file]
+        libraries += system.link_by_name(file) if relocatable else [file]
     # Flags come before our object, where the linker would find no use for a library.
-    arguments += [f"-l{name}" for name in _values(request.flags, "-l")]
-    arguments += [flag for flag in request.flags if flag.endswith(".a") and os.path.isfile(flag)]
-    arguments += [*found.link_flags, "-Wl,--end-group"]
+    libraries += [f"-l{name}" for name in values(request.flags, "-l")]
+    libraries += [flag for flag in request.flags if flag.endswith(".a") and os.path.isfile(flag)]
+    arguments = [
+        *system.link_options(dict.fromkeys([*found.run_path, *folders]), allow_undefined=sanitized),
+        *(f"-L{folder}" for folder in request.library_dirs),
+        *system.in_any_order([*libraries, *found.link_flags]),
+    ]
     inputs = [*found.files, *_files_in(request.flags, folders)]
     return Link(
         request.declared.title,
@@ -165,16 +174,10 @@ def _link(request: Request, compiler: Compiler, found: Found, relocatable: bool)
     )
 
 
-def _values(flags: Sequence[str], option: str) -> list[str]:
-    """What follows each use of `option`, in the same flag or the next."""
-    pairs = zip(flags, [*flags[1:], ""], strict=False)
-    return [flag.removeprefix(option) or after for flag, after in pairs if flag.startswith(option)]
-
-
 def _files_in(flags: Sequence[str], folders: Sequence[str]) -> list[str]:
     """The files that flags name, or reach by -l in `folders`. Changing one rebuilds."""
     words = [word for flag in flags for word in (flag.split(",") if flag[:4] == "-Wl," else [flag])]
-    for name in _values(words, "-l"):
-        files = [name[1:]] if name.startswith(":") else [f"lib{name}.a", f"lib{name}.so"]
+    for name in list(values(words, "-l")):
+        files = system.files_of_link_flag(name)
         words += [os.path.join(folder, file) for folder in folders for file in files]
     return [os.path.abspath(word) for word in words if os.path.isfile(word)]

@@ -21,9 +21,16 @@ def digest_file(path: str | os.PathLike[str]) -> str:
 
 @dataclass(frozen=True)
 class Stamp:
+    """The state in which a build found one file."""
+
     path: str
     status: str  # Empty if it cannot be trusted.
     digest: str  # Empty if there was no such file.
+
+    @property
+    def names_contents(self) -> bool:
+        """Whether `digest` is a hash of what the build read."""
+        return len(self.digest) == 64 and self.digest.isalnum()
 
     def holds(self) -> bool:
         try:

@@ -1,17 +1,16 @@
 """Turns what a compiler or linker printed into a message about the user's own code."""
 
-import ctypes
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass
 
-from jaxsplice._build import glue, search
+from jaxsplice._build.compile import glue, search
+from jaxsplice._build.compile.headers import INCLUDE
+from jaxsplice._build.compile.toolchain import Compiler
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source
-from jaxsplice._build.toolchain import Compiler
+from jaxsplice._os import system
 from jaxsplice._signature import Signature, Variant
-
-INCLUDE = Path(__file__).parents[1] / "include"
 
 _ERROR = re.compile(r"^(.*?):\d+(?::\d+)?: (?:fatal )?error: (.*)", re.MULTILINE)
 _GLUE = re.compile(r"<(kernel|class) (\d+)(?: variant (\d+))?>")
@@ -25,7 +24,21 @@ _MOST_LINES = 60
 _MOST_SYMBOLS = 10
 
 
+@dataclass(frozen=True)
+class Form:
+    """How a kind of function is declared, for the message about one that is not."""
+
+    views: bool = False  # Whether scalars are views of rank 0.
+    first: tuple[str, ...] = ()  # The parameters before those of the signature.
+    context: str = " A js::Context& may come first."
+    unnamed_file: str = "source.cc"
+
+
+_ON_CPU = Form()
+
+
 def explain(request: Request, compiler: Compiler, printed: str) -> str:
+    """The message of the error for a compiler or linker that failed, having `printed` this."""
     title = request.declared.title
     errors = _ERROR.findall(printed)
     if errors and _GLUE.fullmatch(errors[0][0]):
@@ -58,8 +71,9 @@ def _abridged(printed: str) -> str:
             keeping = not ours or is_first_error
         if keeping:
             kept.append(line if len(line) < 400 else line[:400] + " ...")
-    extra = len(kept) - _MOST_LINES
-    return "\n".join(kept[:_MOST_LINES] + [f"... and {extra} more lines"] * (extra > 0)) or printed
+    if len(kept) > _MOST_LINES:
+        kept[_MOST_LINES:] = [f"... and {len(kept) - _MOST_LINES} more lines"]
+    return "\n".join(kept) or printed
 
 
 def _mismatches(request: Request, errors: list[tuple[str, str]]) -> Iterator[str]:
@@ -84,7 +98,7 @@ def _mismatches(request: Request, errors: list[tuple[str, str]]) -> Iterator[str
 
 
 def mismatch(
-    signature: Signature, variant: Variant, source: Source, exists: bool, *, views: bool = False
+    signature: Signature, variant: Variant, source: Source, exists: bool, form: Form = _ON_CPU
 ) -> str:
     """Says which declaration was expected, beside the one in the source."""
     choices = zip(signature.variables, variant, strict=True)
@@ -94,17 +108,15 @@ def mismatch(
         if exists
         else f"{signature.title}: the source declares no such function at global scope",
         f"  signature: {signature}" + (f", with {types}" if types else ""),
-        f"  expected:  {glue.expected(signature, variant, views=views)}",
+        f"  expected:  {glue.expected(signature, variant, views=form.views, first=form.first)}",
     ]
     declares = re.compile(rf"\b(?!return\b)\w+[\s&*>]+{re.escape(signature.name)}\s*\(")
     for number, line in enumerate(source.text.split("\n"), 1):
         if declares.search(line) and len(lines) < 6:
             shown = line.partition("{")[0] if declares.search(line.partition("{")[0]) else line
             shown = shown.strip()[:200].encode(errors="replace").decode()
-            lines.append(f"  found:     {shown}  ({source.path or 'source.cc'}:{number})")
-    lines.append(
-        "Types must be exact, and results are references or js::Out. A js::Context& may come first."
-    )
+            lines.append(f"  found:     {shown}  ({source.path or form.unnamed_file}:{number})")
+    lines.append(f"Types must be exact, and results are references or js::Out.{form.context}")
     if signature.owner:
         lines.append(
             f"A method is a public member, or a function that takes {signature.owner}& first."
@@ -117,11 +129,11 @@ def mismatch(
 def _undefined(request: Request, compiler: Compiler, symbols: list[str]) -> str:
     shown = symbols[:_MOST_SYMBOLS]
     # A C or Fortran function that was declared without extern "C" is sought by a mangled name.
-    plain = {each: demangle(each).partition("(")[0] for each in shown}
+    plain = {each: system.demangle(each).partition("(")[0] for each in shown}
     names = search.providers({*shown, *plain.values()}, request.library_dirs, compiler)
     lines, missing = [], []
     for symbol in shown:
-        line = f"  {demangle(symbol)}"
+        line = f"  {system.demangle(symbol)}"
         if found := names[symbol]:
             line += f", defined in {' and '.join('lib' + name for name in found[:3])}"
             missing.append(found[0])
@@ -138,21 +150,5 @@ def _undefined(request: Request, compiler: Compiler, symbols: list[str]) -> str:
             "Add the library that defines it to libraries=, or its file to sources=. A C or"
             ' Fortran function must be declared extern "C"'
         )
-    heading = f"{request.declared.title}: undefined symbol{'s' * (len(symbols) > 1)}"
+    heading = f"{request.declared.title}: undefined symbol{'s' if len(symbols) > 1 else ''}"
     return "\n".join([heading, *lines, advice])
-
-
-def demangle(symbol: str) -> str:
-    if not symbol.startswith("_Z"):
-        return symbol
-    try:
-        function = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
-    except OSError:
-        return symbol
-    function.restype = ctypes.c_void_p
-    text = function(symbol.encode(), None, None, ctypes.byref(ctypes.c_int()))
-    if not text:
-        return symbol
-    name = ctypes.string_at(text).decode(errors="replace")
-    ctypes.CDLL(None).free(ctypes.c_void_p(text))
-    return name

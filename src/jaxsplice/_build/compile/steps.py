@@ -1,23 +1,29 @@
 """Compiling and linking as cached steps, for any compiler with GCC's command line."""
 
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxsplice._build.cache import Product, cached
+from jaxsplice._build.cache.stamps import UNKNOWN
+from jaxsplice._build.cache.store import Product, Read, cached
+from jaxsplice._build.compile.headers import own_headers
+from jaxsplice._build.compile.toolchain import Compiler
+from jaxsplice._build.flags import PATH_OPTIONS, values
 from jaxsplice._build.source import Source, string_literal
-from jaxsplice._build.stamps import UNKNOWN
-from jaxsplice._build.toolchain import Compiler, this_cpu
 from jaxsplice._errors import BuildError
+from jaxsplice._os import system
 
 Explain = Callable[[str], str]
 """Turns a failed tool's output into the error's message."""
 
+_MARK = "JS_KERNEL"
+
 
 @dataclass(frozen=True)
-class Generated:
+class Wrapped:
     """A user's source between our own lines."""
 
     before: str
@@ -42,7 +48,7 @@ class Unit:
 
     title: str
     compiler: Compiler
-    code: Generated | Path
+    code: Wrapped | Path
     flags: tuple[str, ...]
     explain: Explain
     lists_files: bool = True  # Whether the compiler can say which files it read.
@@ -51,21 +57,40 @@ class Unit:
     @property
     def recipe(self) -> list[object]:
         code: object = self.code
-        if isinstance(code, Generated):
+        if isinstance(code, Wrapped):
             code = [code.before, code.source.text, code.source.path, code.after]
-        return [self.compiler.identity, this_cpu().identity, code, _anchored(self.flags)]
+        return [self.compiler.identity, system.this_cpu().identity, code, _anchored(self.flags)]
 
-    def run(self, output: Path, arguments: Sequence[str]) -> list[str]:
+    def run(self, output: Path, arguments: Sequence[str]) -> Read:
         """Compiles, and returns the files that the result depends on."""
         folder = output.parent
-        file = self.code.write(folder) if isinstance(self.code, Generated) else self.code
+        file = self.code.write(folder) if isinstance(self.code, Wrapped) else self.code
         rule = folder / "dependencies.d"
-        options = [*self.flags, *["-MD", "-MF", str(rule)] * self.lists_files]
-        options += [f"-ffile-prefix-map={folder}/="] * self.maps_paths
+        options = [*self.flags]
+        if self.lists_files:
+            options += ["-MD", "-MF", str(rule)]
+        if self.maps_paths:
+            options.append(f"-ffile-prefix-map={folder}/=")
         done = self.compiler.run([*options, str(file), *arguments, "-o", str(output)])
         _check(done.returncode, done.stdout, output, self.compiler, self.explain)
         read = [str(file), *(each if os.path.exists(each) else UNKNOWN for each in read_rule(rule))]
-        return [*read, *_shadows(read, self.flags)]
+        # Files in the step's own folder are the cache's, and the first is known to be the user's.
+        headers = [each for each in read[1:] if each not in (UNKNOWN, str(file))]
+        headers = [each for each in headers if not each.startswith(f"{folder}/")]
+        own = [str(file), *own_headers(headers, self.compiler, self.flags)]
+        marked = any(map(_mentions_mark, own[1:]))
+        if isinstance(self.code, Wrapped):
+            marked |= _MARK in self.code.source.text
+        if UNKNOWN in read:
+            own, marked = [*own, UNKNOWN], True
+        return Read([*read, *_shadows(read, self.flags)], own, marked)
+
+
+def _mentions_mark(path: str) -> bool:
+    try:
+        return _MARK.encode() in Path(path).read_bytes()
+    except OSError:
+        return True
 
 
 @dataclass(frozen=True)
@@ -88,23 +113,28 @@ def compile_object(unit: Unit) -> Product:
 def compile_library(unit: Unit, link: Link) -> Product:
     """Compiles and links in one run of the compiler."""
 
-    def make(output: Path) -> list[str]:
-        return [*unit.run(output, link.arguments), *link.inputs]
+    def make(output: Path) -> Read:
+        read = unit.run(output, link.arguments)
+        return dataclasses.replace(read, files=[*read.files, *link.inputs])
 
     activity = f"compiling {unit.title} with {unit.compiler.name}"
-    return cached(["library", unit.recipe, link.arguments], ".so", activity, make)
+    return cached(["library", unit.recipe, link.arguments], system.SHARED_SUFFIX, activity, make)
 
 
 def link_objects(objects: Sequence[Product], link: Link) -> Product:
-    def make(output: Path) -> Sequence[str]:
+    """Links objects. The product has the user's files of them all."""
+
+    def make(output: Path) -> Read:
         paths = [str(each.path) for each in objects]
         done = link.compiler.run([*paths, *link.flags, *link.arguments, "-o", str(output)])
         _check(done.returncode, done.stdout, output, link.compiler, link.explain)
-        return link.inputs
+        return Read(link.inputs)
 
     digests = [each.digest for each in objects]
     recipe = ["link", link.compiler.identity, digests, _anchored(link.flags), link.arguments]
-    return cached(recipe, ".so", f"linking {link.title}", make)
+    linked = cached(recipe, system.SHARED_SUFFIX, f"linking {link.title}", make)
+    own = tuple(digest for each in objects for digest in each.own)
+    return dataclasses.replace(linked, own=own, marked=any(each.marked for each in objects))
 
 
 def _check(status: int, printed: str, output: Path, compiler: Compiler, explain: Explain) -> None:
@@ -125,22 +155,16 @@ def read_rule(rule: Path) -> list[str]:
     return [os.path.join(os.getcwd(), path) if path[0] != "/" else path for path in paths]
 
 
-def _option_paths(flags: Sequence[str], options: str) -> Iterator[str]:
-    for flag, following in zip(flags, [*flags[1:], ""], strict=False):
-        if match := re.fullmatch(f"(?:{options})(.*)", flag, re.DOTALL):
-            yield match[1] or following
-
-
 def _anchored(flags: Sequence[str]) -> list[str]:
     """The flags, with the working folder if any of them is relative to it."""
-    paths = [*_option_paths(flags, "-I|-L|-iquote|-isystem|-idirafter|-include|@")]
+    paths = [*values(flags, f"{PATH_OPTIONS}|@")]
     paths += [flag for flag in flags if os.path.exists(flag)]
     return [*flags, os.getcwd()] if not all(map(os.path.isabs, paths)) else [*flags]
 
 
 def _shadows(read: Sequence[str], flags: Sequence[str]) -> Iterator[str]:
     """Paths where a new header would hide one that was read."""
-    folders = [os.path.abspath(each) for each in _option_paths(flags, "-I|-iquote")]
+    folders = [os.path.abspath(each) for each in values(flags, "-I|-iquote")]
     for path in read:
         names = [path[len(each) + 1 :] for each in folders if path.startswith(each + "/")]
         for name in names or [path.rpartition("/include/")[2]]:

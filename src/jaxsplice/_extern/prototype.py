@@ -1,23 +1,26 @@
 """The address of a foreign function and, where its object knows it, its C prototype."""
 
-import contextlib
 import ctypes
 import dataclasses
 import numbers
 import re
 import sys
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from jaxsplice import _capsules
 from jaxsplice._errors import SignatureError
+from jaxsplice._os import system
 from jaxsplice._signature import DType
 from jaxsplice._signature.types import BY_NUMPY
 
 
 @dataclass(frozen=True)
 class CType:
+    """A C type, as far as the function's object describes it."""
+
     text: str
     element: DType | None = None  # None if it is not known, as for `void*` or a typedef.
     pointer: bool = False
@@ -31,6 +34,8 @@ DEFAULT_RESTYPE = CType("c_int (the default restype)", DType.i32)
 
 @dataclass(frozen=True)
 class Foreign:
+    """A C function: its address, and as much of its prototype as is known."""
+
     address: int
     name: str | None = None
     returns: CType | None = None  # None where it is not known.
@@ -60,6 +65,7 @@ _DISPATCH = "int __pyx_skip_dispatch"
 
 
 def inspect(function: Any) -> Foreign:
+    """Reads any object that `js.extern` takes. Most come from optional, untyped packages."""
     kind = type(function)
     if isinstance(function, ctypes._CFuncPtr):  # type: ignore[attr-defined]
         found = _from_ctypes(function)
@@ -67,7 +73,7 @@ def inspect(function: Any) -> Foreign:
         found = Foreign(function.value or 0)
     elif isinstance(function, numbers.Integral) and not isinstance(function, bool):
         found = Foreign(int(function))
-    elif kind.__name__ == "PyCapsule":
+    elif _capsules.is_capsule(function):
         found = _from_capsule(function)
     elif kind.__name__ == "LowLevelCallable":
         return inspect(function.function)
@@ -81,20 +87,9 @@ def inspect(function: Any) -> Foreign:
             f" module.__pyx_capi__, or an address; this is a {kind.__name__}. For a Python"
             " function use js.host"
         )
-    if (home := _home(found.address)) is None:
+    if (home := system.home_of_code(found.address)) is None:
         raise SignatureError(f"js.extern: there is no function at the address {found.address:#x}")
     return dataclasses.replace(found, home=home)
-
-
-def _home(address: int) -> str | None:
-    """The file that holds code at this address, or the address itself for generated code."""
-    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
-        spans = (re.match(r"(\w+)-(\w+) ..x[^/]*(.*)", line) for line in maps)
-        for span in filter(None, spans):
-            if int(span[1], 16) <= address < int(span[2], 16):
-                return span[3] or hex(address)
-        return None
-    return hex(address) if 0 < address < 2**64 else None
 
 
 def _spelled(text: str) -> CType:
@@ -109,13 +104,7 @@ def _spelled(text: str) -> CType:
 
 
 def _from_capsule(capsule: object) -> Foreign:
-    api = ctypes.pythonapi
-    get_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", api)
-    )
-    name = get_name(capsule)
-    address = get_pointer(capsule, name)
+    name, address = _capsules.name_of(capsule), _capsules.address_in(capsule)
     match = re.fullmatch(r"([^()]+)\(([^()]*)\)", (name or b"").decode(errors="replace"))
     if match is None:
         return Foreign(address)
@@ -135,7 +124,9 @@ def _from_cffi(function: Any) -> Foreign:
     address = int(ffi.cast("uintptr_t", function))
     if kind.kind == "pointer":
         return Foreign(address)
-    listed = [each.cname for each in kind.args] + ["..."] * kind.cname.endswith("...)")
+    listed = [each.cname for each in kind.args]
+    if kind.cname.endswith("...)"):
+        listed.append("...")
     return Foreign(address, name, _spelled(kind.result.cname), tuple(map(_spelled, listed)))
 
 
@@ -169,7 +160,7 @@ def _from_ctypes(function: Any) -> Foreign:
     )
 
 
-def _ctypes_type(kind: Any) -> CType:
+def _ctypes_type(kind: object) -> CType:
     if kind is None:
         return VOID
     text = getattr(kind, "__name__", str(kind))
@@ -180,7 +171,7 @@ def _ctypes_type(kind: Any) -> CType:
     if issubclass(kind, ctypes.c_void_p | ctypes.c_char_p):
         return CType(text, DType.i8 if kind is ctypes.c_char_p else None, pointer=True)
     if issubclass(kind, ctypes._Pointer | ctypes.Array):
-        inner: Any = kind._type_
+        inner = cast(type, kind._type_)
         target = _ctypes_type(inner)
         indirect = target.pointer and not issubclass(inner, ctypes.Array)
         return CType(text, target.element, pointer=True, foreign=indirect)

@@ -11,18 +11,16 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from jaxsplice._build import elf
-from jaxsplice._build.cache import cached
-from jaxsplice._build.toolchain import Compiler, run
+from jaxsplice._build.cache.store import Read, cached
+from jaxsplice._build.compile.toolchain import Compiler, run
 from jaxsplice._errors import BuildError
-
-_LIBRARY = re.compile(r"lib(.+?)\.(?:a|so(?:\.\d+)*)")
-# The dynamic loader searches these unaided, and the compiler their headers.
-_SYSTEM = re.compile(r"(/usr)?/lib(64)?(/[^/]*-linux-[^/]*|/gcc/.*)?")
+from jaxsplice._os import system
 
 
 @dataclass(frozen=True)
 class Found:
+    """What a build needs in order to use the libraries in `libraries=`."""
+
     files: list[str] = field(default_factory=list)  # Shared libraries and archives, in link order.
     include_dirs: list[str] = field(default_factory=list)
     compile_flags: list[str] = field(default_factory=list)
@@ -36,12 +34,12 @@ class Found:
     def beside(self) -> list[str]:
         """The files' own folders. They may hold anything, so their headers are the last resort."""
         folders = dict.fromkeys(map(os.path.dirname, self.files))
-        return [folder for folder in folders if not _SYSTEM.fullmatch(folder)]
+        return [folder for folder in folders if not system.is_system_folder(folder)]
 
     @property
     def run_path(self) -> list[str]:
         folders = dict.fromkeys(map(os.path.dirname, self.shared))
-        return [folder for folder in folders if not _SYSTEM.fullmatch(folder)]
+        return [folder for folder in folders if not system.is_system_folder(folder)]
 
 
 def find_libraries(names: Sequence[str], given: Sequence[Path], compiler: Compiler) -> Found:
@@ -50,12 +48,12 @@ def find_libraries(names: Sequence[str], given: Sequence[Path], compiler: Compil
         return Found()
     local = local_folders(given)
 
-    def make(output: Path) -> list[str]:
+    def make(output: Path) -> Read:
         search = _Search(local, system_folders(compiler))
         for name in names:
             search.add(name)
         output.write_text(json.dumps(dataclasses.asdict(search.found)))
-        return search.consulted
+        return Read(search.consulted)
 
     settings = {name: value for name, value in os.environ.items() if name.startswith("PKG_CONFIG")}
     # What a folder holds decides the answer, and is quick to list.
@@ -72,38 +70,33 @@ def local_folders(given: Sequence[Path]) -> list[Path]:
     folders = [Path(prefix, lib) for prefix in prefixes if prefix for lib in ("lib", "lib64")]
     for packages in sys.path:
         folders += sorted(Path(packages, "nvidia").absolute().glob("*/lib"), reverse=True)
-    folders = [each for each in folders if each.is_dir() and not _SYSTEM.fullmatch(str(each))]
+    folders = [each for each in folders if each.is_dir() and not system.is_system_folder(each)]
     return list(dict.fromkeys([*given, *folders]))
 
 
 def system_folders(compiler: Compiler) -> list[Path]:
     match = re.search(r"^libraries: =?(.*)", compiler.ask("-print-search-dirs"), re.MULTILINE)
-    listed = [*os.environ.get("LIBRARY_PATH", "").split(":"), "/usr/local/lib"]
-    listed += match[1].split(":") if match else ["/usr/lib64", "/usr/lib"]
-    listed += os.environ.get("LD_LIBRARY_PATH", "").split(":")
+    listed = [*os.environ.get("LIBRARY_PATH", "").split(":"), system.LOCAL_LIBRARY_FOLDER]
+    listed += match[1].split(":") if match else system.LIBRARY_FOLDERS
+    listed += os.environ.get(system.LOADER_PATH_VARIABLE, "").split(":")
     folders = dict.fromkeys(Path(each).resolve() for each in listed if each)
     return [folder for folder in folders if folder.is_dir()]
 
 
 def _candidates(folder: Path, name: str) -> list[Path]:
-    """The library's files in a folder, best first. Wheels have only versioned names."""
+    """The library's files in a folder, best first."""
     try:
         listed = set(os.listdir(folder))
     except OSError:
         return []
-    pattern = re.compile(rf"lib{re.escape(name)}\.so((?:\.\d+)+)")
-    versioned = sorted(
-        (match for match in map(pattern.fullmatch, listed) if match),
-        key=lambda match: (-int(match[1].split(".")[1]), len(match[1])),
-    )
-    exact = [name] if _LIBRARY.fullmatch(name) else []
-    order = [*exact, f"lib{name}.so", *(match[0] for match in versioned), f"lib{name}.a"]
-    return [folder / each for each in order if each in listed]
+    return [folder / each for each in system.files_of_library(name, listed)]
 
 
 class _Search:
-    def __init__(self, local: list[Path], system: list[Path]) -> None:
-        self.local, self.system = local, system
+    """One search. It notes each path that it consulted, so the cache knows when to redo it."""
+
+    def __init__(self, local: list[Path], standard: list[Path]) -> None:
+        self.local, self.standard = local, standard
         self.found = Found()
         self.consulted: list[str] = []
 
@@ -112,7 +105,9 @@ class _Search:
             if not os.path.isfile(name):
                 raise BuildError(f"libraries= names the file {name}, which does not exist")
             self._take(Path(name))
-        elif not (self._look(name, self.local) or self._ask(name) or self._look(name, self.system)):
+        elif not (
+            self._look(name, self.local) or self._ask(name) or self._look(name, self.standard)
+        ):
             raise BuildError(self._not_found(name))
 
     def _look(self, name: str, folders: list[Path]) -> bool:
@@ -120,14 +115,14 @@ class _Search:
             for path in filter(Path.is_file, _candidates(folder, name)):
                 self._take(path)
                 return True
-            self.consulted.append(str(folder / f"lib{name}.so"))
+            self.consulted.append(str(folder / system.shared_file(name)))
         return False
 
     def _take(self, path: Path) -> None:
         self.found.files.append(str(path))
         self.consulted.append(str(path))
         folder = path.parent
-        if _SYSTEM.fullmatch(str(folder)):
+        if system.is_system_folder(folder):
             return
         headers = [folder / "include"]
         if folder.name.startswith(("lib", "build")):
@@ -135,7 +130,7 @@ class _Search:
         if folder.parent.parent.name == "nvidia":  # One wheel's headers include another's.
             headers += sorted(folder.parent.parent.glob("*/include"), reverse=True)
         known = self.found.include_dirs
-        known += [str(each) for each in headers if str(each) not in [*known, "/usr/include"]]
+        known += [str(each) for each in headers if str(each) not in [*known, system.HEADER_FOLDER]]
 
     def _ask(self, name: str) -> bool:
         program = shutil.which(os.environ.get("PKG_CONFIG", "pkg-config"))
@@ -156,19 +151,20 @@ class _Search:
         self.found.compile_flags.extend(compile_flags)
         folders = [Path(flag[2:]).absolute() for flag in link_flags if flag.startswith("-L")]
         for flag in link_flags:
-            if not (flag.startswith("-l") and self._look(flag[2:], folders + self.system)):
+            if not (flag.startswith("-l") and self._look(flag[2:], folders + self.standard)):
                 self.found.link_flags.append(flag)
         return True
 
     def _not_found(self, name: str) -> str:
         asked = "pkg-config" if shutil.which("pkg-config") else "pkg-config, which is not installed"
-        places = "".join(f"\n  {place}" for place in [*self.local, asked, *self.system])
+        places = "".join(f"\n  {place}" for place in [*self.local, asked, *self.standard])
         bare = re.sub(r"^(-l|lib)", "", name)
-        advice = f" If you meant lib{bare}.so, write libraries=[{bare!r}]." if bare != name else ""
+        meant = system.shared_file(bare)
+        advice = f" If you meant {meant}, write libraries=[{bare!r}]." if bare != name else ""
         return (
-            f"the library {name!r} was not found. We looked for lib{name}.so, lib{name}.so.N and"
-            f" lib{name}.a in:{places}\nInstall it, add its folder to library_dirs=, or put its"
-            f" full path in libraries=.{advice}"
+            f"the library {name!r} was not found. We looked for"
+            f" {system.describe_files_of_library(name)} in:{places}\nInstall it, add its folder to"
+            f" library_dirs=, or put its full path in libraries=.{advice}"
         )
 
 
@@ -178,7 +174,7 @@ def providers(
     """For each symbol, the names that `libraries=` could use to get it."""
     names: dict[str, list[str]] = {symbol: [] for symbol in symbols}
     for name, path in _findable(local_folders(given) + system_folders(compiler)):
-        for symbol in elf.defined(path, symbols):
+        for symbol in system.defined_symbols(path, symbols):
             names[symbol].append(name)
     return {symbol: sorted(found, key=len) for symbol, found in names.items()}
 
@@ -188,7 +184,7 @@ def _findable(folders: list[Path]) -> Iterator[tuple[str, Path]]:
     for folder in filter(Path.is_dir, folders):
         # Shared libraries sort after archives, and are the ones that a search would take.
         for path in sorted(folder.glob("lib*"), reverse=True):
-            match = _LIBRARY.fullmatch(path.name)
-            if match and match[1] not in seen:
-                seen.add(match[1])
-                yield match[1], path
+            name = system.name_of_library(path.name)
+            if name and name not in seen:
+                seen.add(name)
+                yield name, path

@@ -1,9 +1,8 @@
 """Finds compilers and runs them. Finding one starts no process, so a warm load starts none."""
 
 import enum
-import functools
 import os
-import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -11,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from jaxsplice._errors import BuildError
+from jaxsplice._os import system
 
 # What compilers and linkers read from the environment.
+_HEADER_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")
 _ENVIRONMENT = (
-    "CPATH",
-    "C_INCLUDE_PATH",
-    "CPLUS_INCLUDE_PATH",
+    *_HEADER_PATHS,
     "LIBRARY_PATH",
     "COMPILER_PATH",
     "GCC_EXEC_PREFIX",
@@ -39,15 +38,13 @@ _CANDIDATES = {
 _MISSING = {
     Language.CXX: (
         "no C++ compiler was found. Install one:\n"
-        "  Debian, Ubuntu:  sudo apt install g++\n"
-        "  Fedora, RHEL:    sudo dnf install gcc-c++\n"
+        f"{system.how_to_install('g++', 'gcc-c++')}"
         "  conda:           conda install -c conda-forge cxx-compiler\n"
         "and set CXX if it is not on PATH"
     ),
     Language.FORTRAN: (
         "no Fortran compiler was found. Install one:\n"
-        "  Debian, Ubuntu:  sudo apt install gfortran\n"
-        "  Fedora, RHEL:    sudo dnf install gcc-gfortran\n"
+        f"{system.how_to_install('gfortran', 'gcc-gfortran')}"
         "  conda:           conda install -c conda-forge fortran-compiler\n"
         "and set FC if it is not on PATH"
     ),
@@ -56,6 +53,8 @@ _MISSING = {
 
 @dataclass(frozen=True)
 class Compiler:
+    """A compiler with GCC's command line."""
+
     command: tuple[str, ...]  # The program's full path, then any arguments that come with it.
 
     @property
@@ -63,15 +62,29 @@ class Compiler:
         return os.path.basename(self.command[0])
 
     @property
-    def identity(self) -> list[object]:
-        """Changes when the compiler does, also behind a launcher such as ccache."""
+    def programs(self) -> list[str]:
+        """The files that the command names: the compiler, and any launcher such as ccache."""
         found = [shutil.which(word) for word in self.command if not word.startswith("-")]
-        programs = [os.path.realpath(path) for path in found if path]
+        return [os.path.realpath(path) for path in found if path]
+
+    @property
+    def identity(self) -> list[object]:
+        """A part of a recipe that changes when the compiler does."""
+        programs = self.programs
         stamps = [(path, os.stat(path).st_size, os.stat(path).st_mtime_ns) for path in programs]
         return [self.command, stamps, [os.environ.get(name) for name in _ENVIRONMENT]]
 
     def run(self, arguments: Sequence[str]) -> subprocess.CompletedProcess[str]:
         return run([*self.command, *arguments])
+
+    def header_folders(self, flags: Sequence[str]) -> list[str]:
+        """The folders of the compiler's own headers, as far as they are not the system's."""
+        choices = [f for f in flags if f.startswith(("-stdlib=", "--sysroot=", "--gcc-toolchain="))]
+        if not choices and all(map(system.is_system_program, self.programs)):
+            return []
+        command = [*self.command, *choices, "-E", "-Wp,-v", "-x", "c++", os.devnull]
+        printed = run(command, **dict.fromkeys(_HEADER_PATHS, "")).stdout
+        return re.findall(r"^ (/.*)", printed, re.MULTILINE)
 
     def ask(self, option: str) -> str:
         """What the compiler prints for an option such as --version, or nothing if it fails."""
@@ -80,6 +93,7 @@ class Compiler:
 
 
 def find_compiler(language: Language = Language.CXX) -> Compiler:
+    """The compiler that CXX, CC or FC names, or else the usual one on PATH."""
     chosen = os.environ.get(language.value, "").strip()
     if chosen:
         try:
@@ -113,36 +127,3 @@ def run(command: Sequence[str], **environment: str) -> subprocess.CompletedProce
         )
     except OSError as error:
         raise BuildError(f"cannot run {command[0]}: {error.strerror}") from None
-
-
-@dataclass(frozen=True)
-class Cpu:
-    machine: str
-    model: str
-    features: frozenset[str]
-
-    @property
-    def native_flags(self) -> tuple[str, ...]:
-        return ("-march=native",) if self.machine == "x86_64" else ("-mcpu=native",)
-
-    @property
-    def identity(self) -> list[object]:
-        return [self.machine, self.model, sorted(self.features)]
-
-
-@functools.cache
-def this_cpu() -> Cpu:
-    fields = {}
-    try:
-        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-            for line in lines:
-                if not line.strip():
-                    break
-                name, _, value = line.partition(":")
-                fields[name.strip()] = value.strip()
-    except OSError:
-        # Nothing tells two machines apart, so they must not share native code.
-        fields["model name"] = platform.node()
-    model = [fields.get(name) for name in ("model name", "model", "CPU implementer", "CPU part")]
-    features = fields.get("flags") or fields.get("Features", "")
-    return Cpu(platform.machine(), " ".join(filter(None, model)), frozenset(features.split()))

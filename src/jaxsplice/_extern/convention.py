@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from jaxsplice._build import glue
+from jaxsplice._build.binary.from_source import build_and_load
+from jaxsplice._build.compile import glue
 from jaxsplice._build.declarations import Declarations
-from jaxsplice._build.library import build_and_load
-from jaxsplice._build.prototype import DEFAULT_RESTYPE, VOID, CType, Foreign
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source
 from jaxsplice._errors import SignatureError
+from jaxsplice._extern.prototype import DEFAULT_RESTYPE, VOID, CType, Foreign
 from jaxsplice._signature import ArraySpec, DType, Signature
 from jaxsplice._signature.sizes import names_in
 from jaxsplice._signature.types import REAL_OF
@@ -32,6 +32,7 @@ def _by_value(dtype: DType) -> CType:
 
 
 def _returned(signature: Signature) -> ArraySpec | None:
+    """The result that is the C function's return value: a lone scalar."""
     if len(signature.results) == 1:
         (result,) = signature.results
         if not (result.sizes or result.takes_batch) and result.in_place is None:
@@ -40,6 +41,7 @@ def _returned(signature: Signature) -> ArraySpec | None:
 
 
 def _slots(signature: Signature) -> list[Slot]:
+    """The parameters that the C function must have, in order."""
     updated = {result.in_place for result in signature.results}
     fresh = [result for result in signature.results if result.in_place is None]
     slots: list[Slot] = []
@@ -77,7 +79,7 @@ def _sizes(signature: Signature) -> dict[str, str]:
     known = {each.name: f"p{first + index}" for index, each in enumerate(signature.statics)}
     order: list[str] = []
     for index, array in enumerate(signature.arguments + signature.results):
-        for axis, size in enumerate([_BATCH] * array.takes_batch + [*array.sizes]):
+        for axis, size in enumerate((_BATCH, *array.sizes) if array.takes_batch else array.sizes):
             order += names_in(size)
             if isinstance(size, str) and index < first:
                 known.setdefault(size, f"p{index}.shape({axis})")
@@ -145,8 +147,10 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
     """The key and address of a kernel that calls JsCall::data. Like prototypes share one."""
     parameters, slots = glue.parameters(signature, ()), _slots(signature)
     own = "".join(f", {each.declared} p{index}" for index, each in enumerate(parameters))
-    types = ", ".join([slot.type.text for slot in slots] + ["int"] * function.dispatches)
-    values = ", ".join([slot.value for slot in slots] + ["0"] * function.dispatches)
+    if function.dispatches:
+        slots.append(Slot("skip_dispatch", CType("int"), "0"))
+    types = ", ".join(slot.type.text for slot in slots)
+    values = ", ".join(slot.value for slot in slots)
     store = "" if _returned(signature) is None else f"p{len(parameters) - 1} = "
     needs = {"complex": "std::complex", "string": "std::string"}
     source = "".join(f"#include <{header}>\n" for header, name in needs.items() if name in own) + (
@@ -158,5 +162,5 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         f"  return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
         "}\n"
     )
-    binary = build_and_load(Request(Declarations((), ()), Source(source)))
+    binary = build_and_load(Request(Declarations((), ()), Source(source))).binary
     return binary.key, binary.address("js_extern")

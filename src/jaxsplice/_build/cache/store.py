@@ -13,26 +13,40 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from jaxsplice._build import cache_folder
-from jaxsplice._build.cache_folder import RECORD
-from jaxsplice._build.stamps import Stamp, digest_file, stamp
+from jaxsplice._build.cache import folder as cache_folder
+from jaxsplice._build.cache.folder import RECORD
+from jaxsplice._build.cache.stamps import Stamp, digest_file, stamp
 from jaxsplice._errors import BuildError
 
-_LAYOUT = 1
+_LAYOUT = 2
 _QUIET_SECONDS = 2.0
 
-Make = Callable[[Path], Iterable[str]]
-"""Writes the given file, in a folder of its own, and returns the paths that it depended on."""
+
+@dataclass(frozen=True)
+class Read:
+    """The files that a build step depended on."""
+
+    files: Sequence[str] = ()  # Changing, adding or removing any of these repeats the step.
+    own: Sequence[str] = ()  # Those among them that the user wrote.
+    marked: bool = False  # Whether the user's code mentions JS_KERNEL.
+
+
+Make = Callable[[Path], Read]
+"""A build step. It writes the given file, which is in a folder of its own."""
 
 
 @dataclass(frozen=True)
 class Product:
+    """The file that a step made, and what `Read` said of its inputs."""
+
     path: Path
     digest: str
+    own: tuple[str, ...]  # A digest of each file that the user wrote.
+    marked: bool
 
 
 def fingerprint(*parts: object) -> str:
@@ -40,10 +54,17 @@ def fingerprint(*parts: object) -> str:
 
 
 def cached(recipe: object, suffix: str, activity: str, make: Make) -> Product:
-    """`activity` says what `make` does, as in "compiling softplus"."""
+    """The product of `make`, which runs only if the cache has none that is up to date.
+
+    Args:
+        recipe: All that decides the product besides the files read, as JSON can write it.
+        suffix: That of the product's file.
+        activity: What `make` does, as in "compiling softplus".
+        make: The step. Only one process at a time runs it for one recipe.
+    """
     name = "js-" + fingerprint(_LAYOUT, recipe)
     chosen = cache_folder.chosen_folder()
-    if not cache_folder.untrusted(chosen) and (product := _find(chosen / name)):
+    if not cache_folder.secure_or_explain(chosen) and (product := _find(chosen / name)):
         return product
     entry = cache_folder.writable_folder() / name
     try:
@@ -56,13 +77,17 @@ def cached(recipe: object, suffix: str, activity: str, make: Make) -> Product:
 def trim(started: float) -> None:
     """Applies the size limit, sparing whatever has been used since a build `started`."""
     folder = cache_folder.chosen_folder()
-    if os.access(folder, os.W_OK) and not cache_folder.untrusted(folder) and _filled.is_set():
+    if (
+        _filled.is_set()
+        and os.access(folder, os.W_OK)
+        and not cache_folder.secure_or_explain(folder)
+    ):
         _filled.clear()
         # File times lag the clock by up to a tick.
         cache_folder.shrink(folder, cache_folder.size_limit(), spare_after=started - 0.02)
 
 
-_filled = threading.Event()
+_filled = threading.Event()  # Set when this process has added an entry since it last trimmed.
 
 
 def activity_of(entry: Path) -> str:
@@ -75,7 +100,9 @@ def activity_of(entry: Path) -> str:
 def _find(entry: Path) -> Product | None:
     try:
         record = json.loads((entry / RECORD).read_bytes())
-        product = Product(entry / record["file"], record["digest"])
+        product = Product(
+            entry / record["file"], record["digest"], tuple(record["own"]), record["marked"]
+        )
         if digest_file(product.path) != product.digest:
             return None
         if not all(Stamp(*fields).holds() for fields in record["stamps"]):
@@ -95,16 +122,23 @@ def _fill(entry: Path, suffix: str, activity: str, make: Make) -> Product:
         with tempfile.TemporaryDirectory(dir=entry, ignore_cleanup_errors=True) as work:
             started = time.time_ns()
             output = Path(work, "product" + suffix)
-            read = dict.fromkeys(path for path in make(output) if not path.startswith(work))
-            stamps = [stamp(path, started) for path in read]
+            read = make(output)
+            files = dict.fromkeys(path for path in read.files if not path.startswith(work))
+            stamps = {path: stamp(path, started) for path in files}
             digest = digest_file(output)
+            # Where it is not known what a file held, the product has to stand for it.
+            own = [stamps[path] for path in read.own if path in stamps]
+            digests = tuple(each.digest if each.names_contents else digest for each in own)
             # dlopen knows a library by its path, so new contents need a new name.
-            product = Product(output.replace(entry / (digest[:16] + suffix)), digest)
+            path = output.replace(entry / (digest[:16] + suffix))
+            product = Product(path, digest, digests, read.marked)
             record = {
                 "activity": activity,
                 "file": product.path.name,
                 "digest": digest,
-                "stamps": [(each.path, each.status, each.digest) for each in stamps],
+                "own": product.own,
+                "marked": product.marked,
+                "stamps": [(each.path, each.status, each.digest) for each in stamps.values()],
             }
             Path(work, RECORD).write_text(json.dumps(record))
             Path(work, RECORD).replace(entry / RECORD)

@@ -8,7 +8,7 @@ from pathlib import Path
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _DYNAMIC_SYMBOLS, _DYNAMIC = 11, 6
-_NEEDED, _SONAME = 1, 14
+_SONAME = 14
 
 
 def defined(library: Path, symbols: Collection[str]) -> set[str]:
@@ -25,17 +25,9 @@ def defined(library: Path, symbols: Collection[str]) -> set[str]:
 
 
 def soname(library: Path) -> str | None:
-    return next(iter(_dynamic(library, _SONAME)), None)
-
-
-def needed(library: Path) -> list[str]:
-    return _dynamic(library, _NEEDED)
-
-
-def _dynamic(library: Path, tag: int) -> list[str]:
     table, strings = _table(library, _DYNAMIC)
     entries = struct.iter_unpack("<qQ", table)
-    return [_string(strings, value) for found, value in entries if found == tag]
+    return next((_string(strings, value) for tag, value in entries if tag == _SONAME), None)
 
 
 def _string(strings: bytes, start: int) -> str:

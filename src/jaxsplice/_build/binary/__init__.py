@@ -1,0 +1,1 @@
+"""Library files: their keys, opening them, and the format in which they are saved."""

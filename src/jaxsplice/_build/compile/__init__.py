@@ -1,0 +1,1 @@
+"""Turns a request into a library file, with the C++, C and Fortran compilers."""

@@ -1,0 +1,1 @@
+"""Builds launchers and JS_KERNEL functions for the GPU. A CPU-only library never comes here."""

@@ -1,0 +1,8 @@
+"""All that depends on the operating system, as `system`.
+
+Another platform is a module with the public names of `linux`, chosen here.
+"""
+
+from jaxsplice._os import linux as system
+
+__all__ = ["system"]

@@ -1,0 +1,250 @@
+"""Linux: its folders and file names, the GNU linker and loader, and what /proc tells."""
+
+import contextlib
+import ctypes
+import functools
+import os
+import platform
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxsplice._os import elf
+
+# The machine and the process.
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """A processor, in enough detail to tell which machine code it can run."""
+
+    machine: str  # The architecture, such as "x86_64".
+    model: str
+    features: frozenset[str]  # Its optional instructions, as /proc/cpuinfo names them.
+
+    @property
+    def native_flags(self) -> tuple[str, ...]:
+        return ("-march=native",) if self.machine == "x86_64" else ("-mcpu=native",)
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.machine, self.model, sorted(self.features)]
+
+
+@functools.cache
+def this_cpu() -> Cpu:
+    fields = {}
+    try:
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            for line in lines:
+                if not line.strip():
+                    break
+                name, _, value = line.partition(":")
+                fields[name.strip()] = value.strip()
+    except OSError:
+        # Nothing tells two machines apart, so they must not share native code.
+        fields["model name"] = platform.node()
+    model = [fields.get(name) for name in ("model name", "model", "CPU implementer", "CPU part")]
+    features = fields.get("flags") or fields.get("Features", "")
+    return Cpu(platform.machine(), " ".join(filter(None, model)), frozenset(features.split()))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def home_of_code(address: int) -> str | None:
+    """The file that holds the code at an address, or None if there is no code there.
+
+    Generated code has no file, so the address itself stands in.
+    """
+    with contextlib.suppress(OSError), open("/proc/self/maps", errors="replace") as maps:
+        spans = (re.match(r"(\w+)-(\w+) ..x[^/]*(.*)", line) for line in maps)
+        for span in filter(None, spans):
+            if int(span[1], 16) <= address < int(span[2], 16):
+                return span[3] or hex(address)
+        return None
+    return hex(address) if 0 < address < 2**64 else None
+
+
+# Where things are installed.
+
+HEADER_FOLDER = "/usr/include"
+# These hold every header of the system, and of the compilers that come with it.
+HEADER_ROOTS = (HEADER_FOLDER, "/usr/local/include", "/usr/lib", "/usr/lib64")
+LOCAL_LIBRARY_FOLDER = "/usr/local/lib"
+LIBRARY_FOLDERS = ("/usr/lib64", "/usr/lib")
+LOADER_PATH_VARIABLE = "LD_LIBRARY_PATH"
+
+CUDA_HOME = Path("/usr/local/cuda")
+CUDA_DRIVER = "libcuda.so.1"
+CUDA_RUNTIME_NEEDS = ("-ldl", "-lrt")
+
+_SYSTEM_LIBRARIES = re.compile(r"(/usr)?/lib(64)?(/[^/]*-linux-[^/]*|/gcc/.*)?")
+
+
+def is_system_folder(folder: str | Path) -> bool:
+    """Whether the loader finds the folder's libraries unaided, and the compiler their headers."""
+    return _SYSTEM_LIBRARIES.fullmatch(str(folder)) is not None
+
+
+def is_system_program(path: str) -> bool:
+    return os.path.realpath(path).startswith(("/usr/bin/", "/usr/lib/", "/usr/lib64/"))
+
+
+def how_to_install(debian: str, fedora: str) -> str:
+    """Lines for a message, given the package's name in each family of systems."""
+    return (
+        f"  Debian, Ubuntu:  sudo apt install {debian}\n"
+        f"  Fedora, RHEL:    sudo dnf install {fedora}\n"
+    )
+
+
+# The files of libraries.
+
+SHARED_SUFFIX = ".so"
+
+_LIBRARY_FILE = re.compile(r"lib(.+?)\.(?:a|so(?:\.\d+)*)")
+
+
+def shared_file(name: str) -> str:
+    return f"lib{name}{SHARED_SUFFIX}"
+
+
+def name_of_library(file: str) -> str | None:
+    """The name by which a file is linked: "z" for libz.so.1, and None for what is no library."""
+    match = _LIBRARY_FILE.fullmatch(file)
+    return match[1] if match else None
+
+
+def files_of_library(name: str, listed: Collection[str]) -> list[str]:
+    """Those of a folder's files that are the library, best first. Wheels have only libz.so.1."""
+    pattern = re.compile(rf"lib{re.escape(name)}\.so((?:\.\d+)+)")
+    versioned = sorted(
+        (match for match in map(pattern.fullmatch, listed) if match),
+        key=lambda match: (-int(match[1].split(".")[1]), len(match[1])),
+    )
+    exact = [name] if name_of_library(name) else []
+    order = [*exact, shared_file(name), *(match[0] for match in versioned), f"lib{name}.a"]
+    return [each for each in order if each in listed]
+
+
+def describe_files_of_library(name: str) -> str:
+    return f"lib{name}.so, lib{name}.so.N and lib{name}.a"
+
+
+def name_in_loader(library: str) -> str | None:
+    """The name under which other libraries ask for this one, if it states any."""
+    return elf.soname(Path(library))
+
+
+def defined_symbols(library: Path, symbols: Collection[str]) -> set[str]:
+    """Those of the symbols that a shared library or a static archive defines."""
+    return elf.defined(library, symbols)
+
+
+# Linking.
+
+
+def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]:
+    """Compiler arguments for a shared library that prefers its own symbols to the process's."""
+    # The old kind of run path also serves the libraries that ours depend on.
+    options = ["-Bsymbolic", "--no-demangle", "--disable-new-dtags"]
+    if not allow_undefined:
+        options.append("--no-undefined")
+    for folder in run_path:
+        options += ["-rpath", folder]
+    return ["-shared", "-pthread", *(word for option in options for word in ("-Xlinker", option))]
+
+
+def link_by_name(file: str) -> list[str]:
+    """Arguments that link a file without recording its folder, which other machines lack."""
+    folder, name = os.path.split(file)
+    return [f"-L{folder}", f"-l:{name}"]
+
+
+def in_any_order(libraries: Sequence[str]) -> list[str]:
+    """Arguments that link libraries so that each may use the symbols of any other."""
+    return ["-Wl,--start-group", *libraries, "-Wl,--end-group"]
+
+
+def files_of_link_flag(value: str) -> list[str]:
+    """The file names that the linker tries for `-l<value>`."""
+    return [value[1:]] if value.startswith(":") else [f"lib{value}.a", shared_file(value)]
+
+
+# Loading.
+
+_CXX_LIBRARY = "libstdc++.so.6"
+_VERSION_CLASH = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version `([^']+)' not found")
+
+
+@contextlib.contextmanager
+def file_in_memory(name: str, contents: bytes) -> Iterator[Path]:
+    """A path from which `contents` can be loaded, with no folder to write to.
+
+    The file stays open unless the block fails: the loader knows a library by its path, and would
+    take a later file with the same number for this one.
+    """
+    descriptor = os.memfd_create(name)
+    try:
+        with open(descriptor, "wb", closefd=False) as file:
+            file.write(contents)
+        yield Path(f"/proc/self/fd/{descriptor}")
+    except BaseException:
+        os.close(descriptor)
+        raise
+
+
+@contextlib.contextmanager
+def floating_point_kept() -> Iterator[None]:
+    """Restores this thread's floating-point mode after the block.
+
+    A library linked with -ffast-math turns on flush-to-zero as it loads, for NumPy too.
+    """
+    libm, saved = ctypes.CDLL("libm.so.6"), ctypes.create_string_buffer(256)
+    libm.fegetenv(saved)
+    try:
+        yield
+    finally:
+        libm.fesetenv(saved)
+
+
+def explain_load_failure(problem: str, compilers_copy: Callable[[str], str]) -> str:
+    """The loader's message, with advice. `compilers_copy` finds a file of the compiler's."""
+    if clash := _VERSION_CLASH.search(problem):
+        newer = compilers_copy(_CXX_LIBRARY)
+        return (
+            f"the library needs {clash[2]} from the compiler's libstdc++, {newer}, but this"
+            f" process has loaded the older {clash[1]}. Update that one (conda install -c"
+            f" conda-forge libstdcxx-ng), start Python with LD_PRELOAD={newer}, or build with"
+            " flags=['-static-libstdc++']"
+        )
+    if undefined := re.search(r"undefined symbol: ([^\s,]+)", problem):
+        return (
+            f"{problem.replace(undefined[1], demangle(undefined[1]))}. Add the library that"
+            " defines it to libraries="
+        )
+    if "cannot open shared object" in problem:
+        return f"a library that it needs is missing: {problem}"
+    if "failed to map segment" in problem:
+        return f"{problem}. If its folder is mounted noexec, set JAXSPLICE_CACHE_DIR to another"
+    return f"the library cannot be loaded: {problem}"
+
+
+def demangle(symbol: str) -> str:
+    """A C++ symbol as source code spells it. Any other comes back unchanged."""
+    if not symbol.startswith("_Z"):
+        return symbol
+    try:
+        function = ctypes.CDLL(_CXX_LIBRARY)["__cxa_demangle"]
+    except OSError:
+        return symbol
+    function.restype = ctypes.c_void_p
+    text = function(symbol.encode(), None, None, ctypes.byref(ctypes.c_int()))
+    if not text:
+        return symbol
+    name = ctypes.string_at(text).decode(errors="replace")
+    ctypes.CDLL(None).free(ctypes.c_void_p(text))
+    return name
