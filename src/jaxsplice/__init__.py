@@ -10,6 +10,7 @@ from jaxsplice._host import host
 from jaxsplice._kernels.handlers import export_checks
 from jaxsplice._native import native
 from jaxsplice._ops import Op
+from jaxsplice._relink import relink
 from jaxsplice._shipping import load, save
 from jaxsplice._state import jit, method, resource, sync, tap
 
@@ -27,6 +28,7 @@ __all__ = [
     "method",
     "native",
     "pure_callback",
+    "relink",
     "resource",
     "save",
     "sync",

@@ -131,3 +131,38 @@ def test_saved_device_code_loads_with_no_compiler(tmp_path, monkeypatch):
     )
     assert calls(json.loads(printed)) == [f"jaxsplice_cuda_capturable:{op}" for op in "gf"]
     assert len(re.findall(r'key = "\w+/[fg]/cuda"', json.loads(printed))) == 2
+
+
+def export(op):
+    return jax.export.export(jax.jit(op), platforms=["cuda"], disabled_checks=js.export_checks())(
+        1.0
+    )
+
+
+def targets(program):
+    return re.findall(r'@(jaxsplice\w*).*key = "([^"]+)"', program.mlir_module())
+
+
+def test_a_program_is_relinked_to_device_code_and_back():
+    marked = js.native("JS_KERNEL void f(float x, float& y) { y = 4 * x; }", F)
+    launcher = js.native(None, F, cuda=f"{LAUNCHER} {{}}")
+    staged = js.native("void f(float x, float& y) { y = 4 * x; }", F)
+    for old, new in [(marked, launcher), (launcher, staged), (staged, marked)]:
+        assert targets(js.relink(export(old.f), new)) == targets(export(new.f)) != []
+    on_cpu = jax.export.export(jax.jit(marked.f), disabled_checks=js.export_checks())(1.0)
+    with pytest.raises(js.SignatureError, match="no code for the CPU"):
+        js.relink(on_cpu, launcher)
+
+
+def test_the_key_of_device_code_covers_its_headers_and_not_their_folder(tmp_path):
+    def built(name, number):
+        (folder := tmp_path / name).mkdir()
+        (folder / "far.h").write_text(f"constexpr int far = {number};")
+        lib = js.native(None, F, cuda=f"#include <far.h>\n{LAUNCHER} {{}}", flags=[f"-I{folder}"])
+        return lib, type(lib)._code_of(lib).launchers.load().identity
+
+    (lib, first), (_, moved), (_, edited) = built("a", 1), built("b", 1), built("c", 2)
+    assert first.key == moved.key != edited.key
+    (tmp_path / "a" / "far.h").write_text("constexpr int far = 3;")
+    with pytest.raises(js.BuildError, match="changed since"):
+        js.save(lib, tmp_path / "saved")

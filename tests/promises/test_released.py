@@ -15,9 +15,8 @@ RUN_PROGRAMS = """
 def program(name):
     return jax.export.deserialize(bytearray((release / f"{name}.exported").read_bytes()))
 
-def run_programs(prepare=lambda program: None):
-    mixed, gradient, sharded = programs = list(map(program, ["mixed", "gradient", "sharded"]))
-    list(map(prepare, programs))
+def run_programs(prepare=lambda program: program):
+    mixed, gradient, sharded = (prepare(program(name)) for name in ["mixed", "gradient", "sharded"])
     a, x = np.arange(6, dtype="f").reshape(2, 3), np.arange(12, dtype="f").reshape(4, 3)
     np.testing.assert_array_equal(mixed.call(a, x), (3 * x @ a.T)[:, ::-1] / 2 + 3)
     assert jax.value_and_grad(gradient.call)(2.0) == (10, 5)
@@ -58,3 +57,19 @@ with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="measure: .*-
 run_programs()
 """
     run(release, code, CXX="absent")
+
+
+@each_release
+def test_exported_programs_bind_to_a_library_built_today(release):
+    code = """
+from promises import store
+
+lib = store.build(release)
+run_programs(lambda program: js.relink(program, lib))
+run_programs(lambda program: jax.export.deserialize(
+    js.relink(program, lib).serialize(vjp_order=int(program.has_vjp()))
+))
+with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="scale: this op is not loaded"):
+    program("gradient").call(2.0)
+"""
+    run(release, code)

@@ -1,0 +1,45 @@
+"""The private parts of JAX that rewriting a `jax.export.Exported` needs."""
+
+import dataclasses
+from collections.abc import Callable
+
+from jax.export import Exported
+from jax.extend.mlir import ir
+
+from jaxsplice._compat import Feature
+
+RELINKING = Feature("js.relink")
+
+# A context with every dialect that an exported program may hold.
+make_ir_context: Callable[[], ir.Context] = RELINKING.find("jax.interpreters.mlir:make_ir_context")
+
+# The field that holds the function behind `Exported.vjp`.
+_VJP = "_get_vjp"
+if _VJP not in {field.name for field in dataclasses.fields(Exported)}:
+    RELINKING.lacks.append(f"jax.export.Exported.{_VJP}")
+
+
+@dataclasses.dataclass(frozen=True)
+class _StoredVjp:
+    vjp: Exported
+
+    def __call__(self, primal: Exported) -> Exported:
+        return self.vjp
+
+
+def has_stored_vjp(exported: Exported) -> bool:
+    """Whether the VJP is a finished program, as after `deserialize`, and not yet to be traced."""
+    get = getattr(exported, _VJP)
+    return isinstance(get, _StoredVjp) or getattr(get, "__module__", "").endswith(".serialization")
+
+
+def with_program(
+    exported: Exported, program: bytes, vjp: Exported | Callable[[], Exported] | None
+) -> Exported:
+    """A copy with another serialized module, and with a VJP or the function that makes it."""
+    get: Callable[[Exported], Exported] | None = None
+    if isinstance(vjp, Exported):
+        get = _StoredVjp(vjp)
+    elif vjp is not None:
+        get = lambda primal: vjp()  # noqa: E731
+    return dataclasses.replace(exported, mlir_module_serialized=program, _get_vjp=get)
