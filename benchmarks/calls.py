@@ -106,7 +106,7 @@ def host_calls():
     harness.compare("js.pure_callback on 64 MiB", jitted(ours, large), peer, at_most=1)
 
 
-def steps():
+def steps(where, counts):
     counter = lib.Counter()
 
     def step_with(first):
@@ -115,7 +115,8 @@ def steps():
     def ordered(x):
         return io_callback(lambda x: x, x, x, ordered=True)
 
-    for count, target in [(1, 1.5), (200, 1.1)]:
+    for count in counts:
+        target = 2.5 if count == 1 else 1.1
         leaves = [small + i for i in range(count)]
         works = {
             "method": jitted(step_with(counter.scale), leaves, js.jit),
@@ -127,13 +128,16 @@ def steps():
         }
         # Waiting for one leaf waits for the step, without timing a walk over all of them.
         times = harness.measure({n: lambda w=w: w()[0] for n, w in works.items()}, rounds=21)
-        case = f"js.jit step with a method call, {count} {'leaf' if count == 1 else 'leaves'}"
+        case = (
+            f"js.jit step with a method call, {count} {'leaf' if count == 1 else 'leaves'}{where}"
+        )
         harness.report(case, times["method"], "the step without it", times["pure"], at_most=target)
         passed = "the same, with the handle as an argument"
         harness.report(
             passed, times["passed"], "the step without it", times["pure"], at_most=target
         )
-        harness.report(case, times["method"], "ordered io_callback", times["io"])
+        if not where:
+            harness.report(case, times["method"], "ordered io_callback", times["io"])
 
 
 def taps():

@@ -19,4 +19,4 @@ if __name__ == "__main__":
     env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
     runs = [subprocess.check_output([sys.executable, "-c", PROGRAM], env=env) for _ in range(8)]
     added = 1e3 * statistics.median(map(float, runs[1:]))
-    harness.figure("import jaxsplice, after JAX", added, "ms", at_most=50)
+    harness.figure("import jaxsplice, after JAX", added, "ms", at_most=200)

@@ -19,6 +19,7 @@ from jaxsplice._native import native
 from jaxsplice._ops.op import Op
 from jaxsplice._order.jit import jit
 from jaxsplice._order.tap import tap
+from jaxsplice._relink import relink
 from jaxsplice._resources.python import method, resource
 from jaxsplice._resources.sync import sync
 from jaxsplice._shipping import load, save
@@ -37,6 +38,7 @@ __all__ = [
     "method",
     "native",
     "pure_callback",
+    "relink",
     "resource",
     "save",
     "sync",

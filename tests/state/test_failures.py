@@ -1,6 +1,5 @@
 """Threads, failures, and js.jit's options."""
 
-import contextlib
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,9 +12,12 @@ from support import FAILURE
 
 import jaxsplice as js
 
-late_one = jax.jit(
-    lambda: jnp.int32(jnp.linalg.matrix_power(jnp.eye(200) + 0 * jnp.ones(200), 256)[0, 0])
-)
+EYE = np.eye(200, dtype=np.float32)
+late_one = jax.jit(lambda eye: jnp.int32(jnp.linalg.matrix_power(eye, 256)[0, 0]))
+
+
+class AskedToFail(Exception):
+    pass
 
 
 def test_writes_from_several_threads_all_arrive(Store, jit):
@@ -33,6 +35,7 @@ def test_writes_from_several_threads_all_arrive(Store, jit):
     np.testing.assert_array_equal(store.lookup(jnp.arange(5), 0.0)[:, 0], [200, 50, 50, 50, 50])
 
 
+@pytest.mark.several_devices
 def test_reads_run_together():
     store = library().Store()
     meet = jax.jit(lambda x: store.meet() + x)
@@ -45,30 +48,31 @@ def test_reads_run_together():
 
 @pytest.mark.parametrize("queued", [False, True])
 @pytest.mark.parametrize("how", [lambda f: f, jax.jit, js.jit], ids=["eager", "jax.jit", "js.jit"])
-def test_a_failure_is_reported_and_sync_restores_order(Store, how, queued):
+def test_a_failure_is_raised_once_and_sync_restores_order(Store, how, queued):
     store, done = Store(), []
 
     def boom(x):
         if x:
-            raise RuntimeError("asked to fail")
+            raise AskedToFail("asked to fail")
 
     push = how(lambda x: store.push(x))
     for fail in (how(lambda x: store.fail(x)), how(lambda x: js.tap(boom, x))):
         fail(jnp.int32(0))
-        with pytest.raises(FAILURE, match="asked to fail"):
-            fail(late_one() if queued else jnp.int32(1))
+        # An eager tap runs on this thread, so its own exception arrives.
+        with pytest.raises((*FAILURE, AskedToFail), match="asked to fail"):
+            fail(late_one(EYE) if queued else jnp.int32(1))
             push(7)
             done.append(7)
             js.sync()
-        with contextlib.suppress(Exception):
-            js.sync()
-        js.sync()
+        js.sync()  # It was raised once, so nothing is left.
+        jax.effects_barrier()
         push(1)
         done.append(1)
         # Each write either ran or raised.
         assert store.peek() == pushed(*done)
 
 
+@pytest.mark.several_devices
 def test_js_jit_takes_the_options_of_jax_jit(Store):
     store, device = Store(), jax.devices()[2]
 

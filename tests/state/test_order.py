@@ -42,6 +42,7 @@ def test_the_same_chains_lose_their_order_without_the_effect():
     assert sorted(seen) == list(range(20)) != seen
 
 
+@pytest.mark.several_devices
 def test_eager_and_both_jits_mixed_across_devices():
     store, expected = library().Store(), []
     calls = [
@@ -94,7 +95,7 @@ def test_one_device_keeps_order_without_waiting():
             step(spoiled(slow(eye)))
             js.sync()
         except Exception as error:
-            assert "upstream" in str(error) or "inputs had failed" in str(error), error
+            assert "upstream" in str(error), error
         else:
             raise SystemExit("a write was dropped silently")
 
@@ -324,7 +325,11 @@ def traced(program, carry, stores, log):
             carry = lax.cond(x % 2 == 0, body, lambda c: c, carry)
         elif kind == "device":
             moved = not isinstance(x + 0, jax.core.Tracer) and not isinstance(w, jax.core.Tracer)
-            carry = body(jax.device_put(carry, jax.devices()[len(detail)]) if moved else carry)
+            carry = body(
+                jax.device_put(carry, jax.devices()[len(detail) % jax.device_count()])
+                if moved
+                else carry
+            )
         else:
             carry = {"jit": jax.jit, "js.jit": js.jit, "checkpoint": jax.checkpoint}[kind](body)(
                 carry

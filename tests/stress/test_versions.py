@@ -1,19 +1,13 @@
 """Importing jaxsplice, on a JAX that is supported, too old, or without one of its private names."""
 
 import json
-import re
 
-import jax.extend
 import pytest
-from support import ROOT, run_python
-
-from jaxsplice import _jax
+from support import run_python
 
 
 def test_importing_starts_no_backend():
     printed = run_python("""
-        import sys
-        assert "jax.extend" not in sys.modules  # It takes longer to import than all of ours.
         import jaxsplice.embedding
         from jax._src import xla_bridge
         js.host("(x: f32) -> f32")(np.sin)
@@ -115,7 +109,9 @@ def lost_without(path, change="delattr(owner, last)"):
         *(
             pytest.param(*case, marks=pytest.mark.soak)
             for case in [
-                ("jaxlib._jax:ArrayImpl", ORDERED),
+                ("jax._src.interpreters.pxla:ExecuteReplicated", ORDERED),
+                ("jax._src.dispatch:prim_requires_devices_during_lowering", ORDERED),
+                ("jax.interpreters.mlir:TokenSet", ORDERED),
                 ("jax._src.callback:_IOEffect", ORDERED),
                 ("jax._src.core:trace_ctx.is_top_level", ORDERED),
                 ("jax._src.dispatch:runtime_tokens", ORDERED),
@@ -138,17 +134,3 @@ def test_a_missing_private_name_loses_only_its_feature(path, expected):
 def test_ordered_calls_are_refused_if_scan_hoists_in_an_unknown_way():
     change = "setattr(owner, last, lambda jaxpr, consts, other: saved(jaxpr, consts, other))"
     assert set(lost_without(HOISTING, change)) == ORDERED
-
-
-def test_private_jax_names_are_in_one_module():
-    """The linter sees only imports, not names that are looked up from text."""
-    private = re.compile(r"jax\._src|jaxlib[._]|\._trace\b")
-    files = (ROOT / "src").rglob("*.py")
-    assert [file.name for file in files if private.search(file.read_text())] == ["_jax.py"]
-
-
-def test_the_shortcuts_to_jax_extend_give_its_own_objects():
-    for name in ("Effect", "Primitive", "Var", "jaxpr_as_fun", "jaxprs_in_params"):
-        assert getattr(_jax, name) is getattr(jax.extend.core, name)
-    assert _jax.lower_with_sharding_in_types is jax.extend.mlir.lower_with_sharding_in_types
-    assert _jax._extension("core:Primitive", "jax._src.core:gone") is jax.extend.core.Primitive

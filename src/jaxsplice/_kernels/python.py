@@ -48,7 +48,7 @@ class HostKernel(Kernel):
         arrays = [*signature.arguments, *(r for r in signature.results if r.in_place is None)]
         return register(
             self.key,
-            f"{[dtype.name for dtype in variant]} {statics!r}",
+            f"{[dtype.name for dtype in variant]} {statics.key}",
             self.function,
             self.layout(variant),
             dtypes=[signature.dtype(array, variant).value for array in arrays],

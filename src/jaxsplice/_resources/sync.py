@@ -24,7 +24,8 @@ def sync() -> None:
     queue.require_top_level("js.sync")
     own = queue.current.queue
     own.wait()
-    cuda.release_retired(barrier.wait_for_every_device)
+    if cuda.retired:
+        cuda.release_retired(barrier.wait_for_every_device)
     lifetime.sweep()
     own.raise_failure()
 

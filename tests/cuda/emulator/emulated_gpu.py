@@ -21,7 +21,7 @@ import pytest
 from support import lower_for
 
 from jaxsplice import _runtime
-from jaxsplice._build import cuda_toolchain
+from jaxsplice._build.cuda import toolchain as cuda_toolchain
 from jaxsplice._kernels import handlers
 from jaxsplice._resources import cuda
 

@@ -1,0 +1,180 @@
+"""The file that `js.save` writes.
+
+    magic | version: u32 | manifest length: u32 | manifest: JSON | each build | SHA-256 of all that
+
+Every later version must keep the magic and the version where they are.
+"""
+
+import hashlib
+import json
+import secrets
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from jaxsplice._errors import BuildError
+
+VERSION = 1  # Covers this layout, the glue's symbol names, and JS_ABI_VERSION.
+
+_MAGIC = b"\x89jaxsplice\r\n"
+_HEADER = struct.Struct(f"<{len(_MAGIC)}sII")
+_CHECKSUM_BYTES = 32
+
+_T = TypeVar("_T")
+
+
+@dataclass(frozen=True)
+class Build:
+    """The library as compiled for one kind of CPU."""
+
+    features: tuple[str, ...]  # What it needs, as `Cpu.features` names them.
+    code: bytes
+
+
+@dataclass(frozen=True)
+class DeviceBuild:
+    """The launchers, or the generated launches, with the code for every GPU."""
+
+    key: str
+    generated: bool
+    capturable: tuple[str, ...]
+    signatures: tuple[str, ...]
+    types: dict[str, list[str]]
+    shared: tuple[str, ...]
+    code: bytes
+    digest: str = ""  # As in `Archive`.
+
+
+@dataclass(frozen=True)
+class Archive:
+    """A saved library. Its key, signatures and builds are those of the code for the CPU."""
+
+    key: str
+    machine: str
+    signatures: tuple[str, ...]
+    types: dict[str, list[str]]
+    parallel: bool
+    shared: tuple[str, ...]  # The sonames of the libraries that it needs.
+    builds: tuple[Build, ...]  # The fastest first. None if every function is for the GPU.
+    device: tuple[DeviceBuild, ...] = ()
+    # With `key`, the `Identity` of the build that the file stands for. A file need not have one.
+    digest: str = ""
+
+
+def write(archive: Archive) -> bytes:
+    builds = [{"features": each.features, "size": len(each.code)} for each in archive.builds]
+    device = [{**vars(each), "code": len(each.code)} for each in archive.device]
+    manifest = json.dumps({**vars(archive), "builds": builds, "device": device}).encode()
+    codes = [each.code for each in archive.builds] + [each.code for each in archive.device]
+    return seal(manifest, b"".join(codes))
+
+
+def write_file(path: Path, data: bytes) -> None:
+    """Writes a file so that readers see the old one or the new one, never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def seal(manifest: bytes, code: bytes) -> bytes:
+    body = _HEADER.pack(_MAGIC, VERSION, len(manifest)) + manifest + code
+    return body + hashlib.sha256(body).digest()
+
+
+def read(data: bytes, name: str) -> Archive:
+    """Checks and reads the contents of a file. Errors call the file `name`."""
+    if not data or not _MAGIC.startswith(data[: len(_MAGIC)]):
+        raise BuildError(
+            f"{name} is not a jaxsplice library, which js.save or 'jaxsplice build' writes. To call"
+            " a function in an ordinary shared library, use js.extern"
+        )
+    damaged = f"{name} is truncated or damaged; copy or save it again"
+    if len(data) < _HEADER.size + _CHECKSUM_BYTES:
+        raise BuildError(damaged)
+    _, version, length = _HEADER.unpack_from(data)
+    if version > VERSION:
+        raise BuildError(
+            f"{name} was saved by a newer jaxsplice, with ABI version {version}, and this one reads"
+            f" up to {VERSION}. Upgrade it: pip install -U jaxsplice"
+        )
+    body = memoryview(data)[:-_CHECKSUM_BYTES]
+    if hashlib.sha256(body).digest() != data[-_CHECKSUM_BYTES:]:
+        raise BuildError(damaged)
+    start = _HEADER.size + length
+    try:
+        return _from_manifest(json.loads(data[_HEADER.size : start]), body[start:])
+    except (ValueError, LookupError, RecursionError) as error:
+        raise BuildError(f"{name} has a damaged manifest ({error!r}); save it again") from None
+
+
+def _from_manifest(parsed: object, code: memoryview) -> Archive:
+    manifest = _typed(parsed, dict)
+
+    def take(stated: object) -> bytes:
+        nonlocal code
+        size = _typed(stated, int)
+        if not 0 < size <= len(code):
+            raise ValueError(f"no build of {size} bytes")
+        taken, code = code[:size], code[size:]
+        return bytes(taken)
+
+    builds = [
+        Build(_texts(_typed(entry, dict)["features"]), take(entry["size"]))
+        for entry in _typed(manifest["builds"], list)
+    ]
+    device = [
+        DeviceBuild(
+            key=_key(_typed(entry, dict)["key"]),
+            generated=_typed(entry["generated"], bool),
+            capturable=_texts(entry["capturable"]),
+            signatures=_texts(entry["signatures"]),
+            types=_types(entry["types"]),
+            shared=_texts(entry["shared"]),
+            code=take(entry["code"]),
+            digest=_digest(entry.get("digest", "")),
+        )
+        for entry in _typed(manifest.get("device", []), list)
+    ]
+    if code or not (builds or device):
+        raise ValueError("the builds do not fill the file")
+    return Archive(
+        key=_key(manifest["key"]),
+        machine=_typed(manifest["machine"], str),
+        signatures=_texts(manifest["signatures"]),
+        types=_types(manifest["types"]),
+        parallel=_typed(manifest["parallel"], bool),
+        shared=_texts(manifest["shared"]),
+        builds=tuple(builds),
+        device=tuple(device),
+        digest=_digest(manifest.get("digest", "")),
+    )
+
+
+def _types(value: object) -> dict[str, list[str]]:
+    return {name: [*_texts(each)] for name, each in _typed(value, dict).items()}
+
+
+def _key(value: object) -> str:
+    text = _typed(value, str)
+    if not (text.isascii() and text.isalnum() and len(text) <= 64):
+        raise ValueError("the key is malformed")
+    return text
+
+
+def _digest(value: object) -> str:
+    return "" if value == "" else _key(value)
+
+
+def _typed(value: object, kind: type[_T]) -> _T:
+    if type(value) is not kind:
+        raise ValueError(f"a {type(value).__name__} in place of a {kind.__name__}")
+    return value
+
+
+def _texts(value: object) -> tuple[str, ...]:
+    return tuple(_typed(each, str) for each in _typed(value, list))

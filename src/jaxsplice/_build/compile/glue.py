@@ -1,0 +1,181 @@
+"""Writes the few lines of C++ that join a user's functions to the loops in the headers.
+
+Only the names of functions and classes reach this code, and those are checked identifiers.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from jaxsplice._build.cache.store import fingerprint
+from jaxsplice._build.declarations import CXX_KEYWORDS, Declarations
+from jaxsplice._signature import ArraySpec, ClassSignature, DType, Kind, Signature, Static, Variant
+
+CXX_TYPES = {
+    DType.bool: "bool",
+    DType.i8: "int8_t",
+    DType.i16: "int16_t",
+    DType.i32: "int32_t",
+    DType.i64: "int64_t",
+    DType.u8: "uint8_t",
+    DType.u16: "uint16_t",
+    DType.u32: "uint32_t",
+    DType.u64: "uint64_t",
+    DType.f16: "js::f16",
+    DType.bf16: "js::bf16",
+    DType.f32: "float",
+    DType.f64: "double",
+    DType.c64: "std::complex<float>",
+    DType.c128: "std::complex<double>",
+}
+STATIC_TYPES = {int: "int64_t", float: "double", bool: "bool", str: "std::string_view"}
+MISMATCH = "does not match its signature"
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a kernel's C++ function."""
+
+    name: str
+    declared: str  # Its type as a user writes it.
+    reader: str  # The type in parameters.h that supplies it.
+
+
+def parameters(signature: Signature, variant: Variant, *, views: bool = False) -> list[Parameter]:
+    """The arguments, statics and results. With `views`, scalars are views of rank 0."""
+    updated = {result.in_place for result in signature.results}
+    results = [result for result in signature.results if result.in_place is None]
+
+    def describe(index: int, array: ArraySpec, name: str) -> Parameter:
+        element = CXX_TYPES[signature.dtype(array, variant)]
+        written = index in updated or index >= len(signature.arguments)
+        if not (array.sizes or array.takes_batch or views):
+            reader = "Updated" if index in updated else "Result" if written else "Value"
+            declared = f"{element}&" if written else element
+            return Parameter(name, declared, f"{reader}<{index}, {element}>")
+        view = f"js::{'Out' if written else 'In'}<{element}, {array.rank + array.takes_batch}>"
+        order = (
+            "kRows" if not array.fortran else "kBatchOfColumns" if array.takes_batch else "kColumns"
+        )
+        sizes = [str(size) if isinstance(size, int) else "-1" for size in array.sizes]
+        if array.takes_batch:
+            sizes.insert(0, "-1")
+        details = ", ".join([str(index), view, f"js::detail::{order}", *sizes])
+        return Parameter(name, view, f"Array<{details}>")
+
+    first = len(signature.arguments)
+    return [
+        *(describe(index, array, array.name) for index, array in enumerate(signature.arguments)),
+        *_statics(signature.statics),
+        *(
+            describe(first + index, array, f"result{index if len(results) > 1 else ''}")
+            for index, array in enumerate(results)
+        ),
+    ]
+
+
+def _statics(statics: tuple[Static, ...]) -> Iterator[Parameter]:
+    for index, static in enumerate(statics):
+        declared = STATIC_TYPES[static.type]
+        yield Parameter(static.name, declared, f"Static<{index}, {declared}>")
+
+
+def readers(listed: list[Parameter]) -> str:
+    """The parameters as further template arguments, each after a comma."""
+    return "".join(f", js::detail::{parameter.reader}" for parameter in listed)
+
+
+def expected(
+    signature: Signature, variant: Variant, *, views: bool = False, first: Sequence[str] = ()
+) -> str:
+    """The declaration that would match, for messages. It starts with the parameters in `first`."""
+    own = [
+        f"{each.declared} {each.name}{'_' if each.name in CXX_KEYWORDS else ''}"
+        for each in parameters(signature, variant, views=views)
+    ]
+    listed = ", ".join([*first, *own])
+    owner = f"{signature.owner}::" if signature.owner else ""
+    return f"void {owner}{signature.name}({listed})"
+
+
+def kernel_symbol(index: int, variant: Variant) -> str:
+    """The name of a variant's entry point. Saved libraries depend on these names."""
+    return "_".join(["js_kernel", str(index), *(dtype.name for dtype in variant)])
+
+
+def prologue(declared: Declarations) -> str:
+    """What goes before the user's source, where their macros cannot reach it."""
+    headers = ["jaxsplice.h", "jaxsplice/method.h" if declared.classes else "jaxsplice/loop.h"]
+    if any(
+        kernel.dtype(array, variant).kind is Kind.COMPLEX
+        for kernel in declared.kernels
+        for variant in kernel.variants()
+        for array in kernel.arguments + kernel.results
+    ):
+        headers.append("complex")
+    statics = [kernel.statics for kernel in declared.kernels]
+    statics += [each.statics for each in declared.classes]
+    if any(static.type is str for listed in statics for static in listed):
+        headers.append("string_view")
+    return "".join(f"#include <{header}>\n" for header in headers)
+
+
+def defines(declared: Declarations) -> list[str]:
+    """Flags for every file of the library, since they change how the views are compiled."""
+    arrays = (array for kernel in declared.kernels for array in kernel.arguments + kernel.results)
+    return [] if any(array.fortran for array in arrays) else ["-DJS_ROW_MAJOR_ONLY"]
+
+
+def epilogue(declared: Declarations) -> str:
+    """What goes after the user's source. Its #line names let an error be traced to a signature."""
+    lines: list[str] = []
+    for index, each in enumerate(declared.classes):
+        lines += class_lines(index, each)
+    for index, kernel in enumerate(declared.kernels):
+        lines += kernel_lines(index, kernel)
+    lines.append(f"JS_EXPORT const bool {witness(declared.texts, declared.types)} = true;")
+    return "\n".join(lines) + "\n"
+
+
+def witness(signatures: Sequence[str], types: Mapping[str, Sequence[str]]) -> str:
+    """A symbol that only a library with these declarations has."""
+    return f"js_declares_{fingerprint(signatures, types)}"
+
+
+def prototypes(declared: Declarations) -> str:
+    """Stands in for the source of a library whose functions are all in other files."""
+    functions = (kernel for kernel in declared.kernels if kernel.owner is None)
+    return "".join(
+        f"void {kernel.name}({', '.join(each.declared for each in parameters(kernel, variant))});\n"
+        for kernel in functions
+        for variant in kernel.variants()
+    )
+
+
+def kernel_lines(
+    index: int, signature: Signature, wrapper: str = "{}", *, views: bool = False
+) -> Iterator[str]:
+    """A kernel's entry points. `wrapper` is a format for the C++ type that runs it."""
+    yield f'#line 1 "<kernel {index}>"'
+    if signature.owner:
+        yield f"JS_FUNCTION(js_free_{index}, {signature.name});"
+        yield f"JS_MEMBER(js_member_{index}, {signature.name});"
+        head = f"Method<js_free_{index}, js_member_{index}, ::{signature.owner}"
+    else:
+        yield f"JS_FUNCTION(js_free_{index}, ::{signature.name});"
+        head = f"Function<js_free_{index}"
+    for number, variant in enumerate(signature.variants()):
+        symbol = kernel_symbol(index, variant)
+        yield f'#line 1 "<kernel {index} variant {number}>"'
+        plain = f"js::detail::{head}{readers(parameters(signature, variant, views=views))}>"
+        yield f"using {symbol}_t = {wrapper.format(plain)};"
+        yield f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);"
+        if signature.owner:
+            yield f"JS_EXPORT const bool {symbol}_const = {symbol}_t::is_const;"
+
+
+def class_lines(index: int, declared: ClassSignature, wrapper: str = "{}") -> Iterator[str]:
+    statics = readers(list(_statics(declared.statics)))
+    yield f'#line 1 "<class {index}>"'
+    plain = f"js::detail::Lifetime<::{declared.name}{statics}>"
+    yield f"using js_class_{index}_t = {wrapper.format(plain)};"
+    yield f"JS_CLASS_ENTRIES(js_class_{index}, js_class_{index}_t);"

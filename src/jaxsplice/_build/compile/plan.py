@@ -1,0 +1,183 @@
+"""Decides which compilers run with which flags, and carries a request through to a library file."""
+
+import dataclasses
+import functools
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxsplice._build.cache.store import Product
+from jaxsplice._build.compile import fortran, glue, steps
+from jaxsplice._build.compile.diagnose import explain
+from jaxsplice._build.compile.headers import INCLUDE
+from jaxsplice._build.compile.search import Found, find_libraries
+from jaxsplice._build.compile.steps import Link, Unit, Wrapped
+from jaxsplice._build.compile.toolchain import Compiler, Language, find_compiler
+from jaxsplice._build.flags import values
+from jaxsplice._build.request import Request
+from jaxsplice._errors import BuildError
+from jaxsplice._os import system
+
+# The two math flags let sqrt and selects vectorise, and change no value.
+_COMMON = ("-O3", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
+# C++20 doubles the time to parse <cmath>. Hidden symbols keep two builds of one source apart.
+_CXX = ("-std=c++17", "-fvisibility=hidden")
+_SUFFIXES = {
+    **dict.fromkeys((".cc", ".cpp", ".cxx", ".c++", ".C"), Language.CXX),
+    ".c": Language.C,
+    **dict.fromkeys(fortran.SUFFIXES, Language.FORTRAN),
+}
+# A kernel fails by throwing, so these come unasked, but only when named: they are slow to parse.
+_STANDARD_ERROR = re.compile(r"std::(\w+_error|invalid_argument|out_of_range)\b")
+
+
+@dataclass(frozen=True)
+class Built:
+    """A library file in the cache."""
+
+    product: Product
+    shared: tuple[str, ...]  # The shared libraries that it was linked to.
+
+
+def build(request: Request, target: Sequence[str], *, relocatable: bool = False) -> Built:
+    """Compiles and links a request, or finds the result in the cache.
+
+    `target` has the flags that choose the CPU. A `relocatable` library may be saved.
+    """
+    compiler = find_compiler()
+    found = find_libraries(request.libraries, request.library_dirs, compiler)
+    main = _main_unit(request, compiler, found, target)
+    if request.sources:
+        return link_units(request, [main], found, target, relocatable)
+    link = _link(request, compiler, found, relocatable)
+    return Built(steps.compile_library(main, link), tuple(found.shared))
+
+
+def link_units(
+    request: Request, first: Sequence[Unit], found: Found, target: Sequence[str], relocatable: bool
+) -> Built:
+    """Compiles the `first` units and the request's further sources, and links them."""
+    languages = [_language(path) for path in request.sources]
+    if Language.FORTRAN in languages:
+        runtime = fortran.runtime(find_compiler(Language.FORTRAN))
+        found = dataclasses.replace(found, files=found.files + runtime.files)
+    link = _link(request, find_compiler(), found, relocatable)
+    units = [
+        _source_unit(request, path, language, found, target)
+        for path, language in zip(request.sources, languages, strict=True)
+    ]
+    modular = [
+        unit for unit, kind in zip(units, languages, strict=True) if kind is Language.FORTRAN
+    ]
+    with ThreadPoolExecutor(system.usable_cores()) as pool:
+        others = pool.map(steps.compile_object, [*first, *(u for u in units if u not in modular)])
+        objects = [*fortran.compile_objects(modular, pool), *others]
+    return Built(steps.link_objects(objects, link), tuple(found.shared))
+
+
+def _language(path: Path) -> Language:
+    if path.suffix not in _SUFFIXES:
+        raise BuildError(
+            f"sources= takes C, C++ and Fortran files ({' '.join(_SUFFIXES)}), not {path}."
+            " Headers need only include_dirs=, and objects and archives go in libraries="
+        )
+    return _SUFFIXES[path.suffix]
+
+
+def search_flags(request: Request, found: Found) -> list[str]:
+    """The macros and header folders that every file of the library is compiled with."""
+    flags = glue.defines(request.declared)
+    if request.debug:
+        flags += ["-DJS_DEBUG", "-g"]
+    flags += [f"-I{folder}" for folder in request.include_dirs]
+    for folder in [INCLUDE, *found.include_dirs]:
+        flags += ["-isystem", str(folder)]
+    for folder in found.beside:
+        flags += ["-idirafter", folder]
+    return flags + found.compile_flags
+
+
+def prologue(request: Request) -> str:
+    """The includes that go before the user's source."""
+    lines = glue.prologue(request.declared)
+    if _STANDARD_ERROR.search(request.source.text):
+        lines += "#include <stdexcept>\n"
+    return lines
+
+
+def _main_unit(request: Request, compiler: Compiler, found: Found, target: Sequence[str]) -> Unit:
+    source = request.source
+    before = prologue(request)
+    if not source.text.strip() and (request.sources or request.libraries):
+        before += glue.prototypes(request.declared)
+    beside = ["-iquote", str(source.folder)] if source.folder else []
+    return Unit(
+        request.declared.title,
+        compiler,
+        Wrapped(before, source, glue.epilogue(request.declared)),
+        (*_COMMON, *_CXX, *target, *beside, *search_flags(request, found), *request.flags),
+        functools.partial(explain, request, compiler),
+    )
+
+
+def _source_unit(
+    request: Request, path: Path, language: Language, found: Found, target: Sequence[str]
+) -> Unit:
+    compiler = find_compiler(language)
+    own = [flag for flag in request.flags if _applies(flag, language)]
+    if language is Language.FORTRAN:
+        # Without -frecursive, large local arrays are static and shared between threads.
+        base = ["-frecursive" if request.parallel else "-fautomatic", f"-I{path.parent}"]
+        base += [f"-I{folder}" for folder in (*request.include_dirs, *found.include_dirs)]
+    else:
+        base = [*(_CXX if language is Language.CXX else ["-fexceptions"])]
+        base += search_flags(request, found)
+    flags = (*_COMMON, *target, *base, *own)
+    return Unit(path.name, compiler, path, flags, functools.partial(explain, request, compiler))
+
+
+def _applies(flag: str, language: Language) -> bool:
+    """Whether a user's flag is for this language: each standard belongs to only one."""
+    if language is Language.CXX or not flag.startswith(("-std=", "-stdlib=")):
+        return True
+    return "++" not in flag and language is Language.C
+
+
+def _link(request: Request, compiler: Compiler, found: Found, relocatable: bool) -> Link:
+    # Clang leaves a sanitizer's own symbols for the program to define.
+    sanitized = any(flag.startswith("-fsanitize") for flag in (*compiler.command, *request.flags))
+    folders = [*map(str, request.library_dirs), *map(os.path.abspath, values(request.flags, "-L"))]
+    libraries = []
+    for file in found.files:
+        # A library with no soname is recorded as it is named here. Its full path tells it from
+        # another of the same name in this process, but holds on no other machine.
+        libraries += system.link_by_name(file) if relocatable else [file]
+    # Flags come before our object, where the linker would find no use for a library.
+    libraries += [f"-l{name}" for name in values(request.flags, "-l")]
+    libraries += [flag for flag in request.flags if flag.endswith(".a") and os.path.isfile(flag)]
+    arguments = [
+        *system.link_options(dict.fromkeys([*found.run_path, *folders]), allow_undefined=sanitized),
+        *(f"-L{folder}" for folder in request.library_dirs),
+        *system.in_any_order([*libraries, *found.link_flags]),
+    ]
+    inputs = [*found.files, *_files_in(request.flags, folders)]
+    return Link(
+        request.declared.title,
+        compiler,
+        request.flags,
+        tuple(arguments),
+        tuple(inputs),
+        functools.partial(explain, request, compiler),
+    )
+
+
+def _files_in(flags: Sequence[str], folders: Sequence[str]) -> list[str]:
+    """The files that flags name, or reach by -l in `folders`. Changing one rebuilds."""
+    words = [word for flag in flags for word in (flag.split(",") if flag[:4] == "-Wl," else [flag])]
+    for name in list(values(words, "-l")):
+        files = system.files_of_link_flag(name)
+        words += [os.path.join(folder, file) for folder in folders for file in files]
+    return [os.path.abspath(word) for word in words if os.path.isfile(word)]

@@ -1,0 +1,94 @@
+"""Programs keep their order between calls, and a call on one device waits for nothing."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from resources import library, pushed
+
+import jaxsplice as js
+
+
+@js.resource
+class Gate:
+    def __init__(self):
+        self.open, self.passed = threading.Event(), []
+
+    @js.method("(x: f32)")
+    def enter(self, x):
+        self.passed.append((float(x), self.open.wait(20)))
+
+
+def on_thread(name, work):
+    if name == "main":
+        return work()
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+@pytest.mark.parametrize("thread", ["main", "other"])
+def test_a_call_on_one_device_does_not_wait_for_the_last(jit, thread):
+    gate, ones = Gate(), jnp.ones((200, 200))
+    own = gate.unwrap()
+    # The matrix product sends the program to one of XLA's threads.
+    step = jit(lambda m, i: gate.enter(i + 0 * (m @ m)[0, 0]))
+
+    def work():
+        for i in range(3):
+            step(ones, float(i))
+        gate.enter(3.0)
+        own.open.set()
+        js.sync()
+
+    on_thread(thread, work)
+    assert own.passed == [(i, True) for i in range(4)]
+
+
+@pytest.mark.several_devices
+@pytest.mark.parametrize("thread", ["main", "other"])
+@pytest.mark.parametrize("placed_by", ["argument", "default device", "static argument"])
+def test_a_function_that_moves_between_devices_keeps_order(jit, thread, placed_by):
+    store, ones = library().Store(), np.ones((200, 200), np.float32)
+    constants = [jax.device_put(ones, device) for device in jax.devices()]
+
+    def push(m, i, device):
+        m = constants[device] if placed_by == "static argument" else m
+        store.slow_push(i + 0 * jnp.int32((m @ m)[0, 0]))
+        store.push(i)
+
+    step, devices = jit(push, static_argnums=2), [0, 0, 1, 1, 0, 1, 0]
+
+    def work():
+        for i, device in enumerate(devices):
+            if placed_by == "default device":
+                with jax.default_device(jax.devices()[device]):
+                    step(ones, i, 0)
+            elif placed_by == "argument":
+                step(constants[device], i, 0)
+            else:
+                step(ones, i, device)
+        js.sync()
+
+    on_thread(thread, work)
+    assert store.peek() == pushed(*np.repeat(range(len(devices)), 2))
+
+
+def test_a_program_with_one_result():
+    def step(x):
+        def report(x):
+            jax.lax.fori_loop(0, 2, lambda i, c: (js.tap(id, c), c + 1)[1], x)
+
+        x = 2 * x
+        jax.lax.cond(x > 0, report, lambda x: None, x)
+        return x
+
+    def product(p):
+        q = p @ p / 300
+        js.tap(id, q.sum())
+        return q
+
+    assert js.jit(step)(1.0) == 2
+    np.testing.assert_allclose(js.jit(product)(jnp.ones((300, 300))), 1, rtol=1e-6)
