@@ -1,7 +1,6 @@
 """What one call costs: native ops, host ops, callbacks, methods and taps, each beside its peer."""
 
 import ctypes
-import functools
 import tempfile
 from pathlib import Path
 
@@ -10,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from building import HANDLER, KERNEL, SIGNATURE, compile_by_hand
-from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 
 import jaxsplice as js
@@ -106,40 +104,6 @@ def host_calls():
     harness.compare("js.pure_callback on 64 MiB", jitted(ours, large), peer, at_most=1)
 
 
-def steps(where, counts):
-    counter = lib.Counter()
-
-    def step_with(first):
-        return lambda xs: [first(xs[0]), *(0.5 * x + 1 for x in xs[1:])]
-
-    def ordered(x):
-        return io_callback(lambda x: x, x, x, ordered=True)
-
-    for count in counts:
-        target = 2.5 if count == 1 else 1.1
-        leaves = [small + i for i in range(count)]
-        works = {
-            "method": jitted(step_with(counter.scale), leaves, js.jit),
-            "passed": functools.partial(
-                js.jit(lambda c, xs: step_with(c.scale)(xs)), counter, leaves
-            ),
-            "pure": jitted(step_with(lambda x: 0.5 * x + 1), leaves),
-            "io": jitted(step_with(ordered), leaves),
-        }
-        # Waiting for one leaf waits for the step, without timing a walk over all of them.
-        times = harness.measure({n: lambda w=w: w()[0] for n, w in works.items()}, rounds=21)
-        case = (
-            f"js.jit step with a method call, {count} {'leaf' if count == 1 else 'leaves'}{where}"
-        )
-        harness.report(case, times["method"], "the step without it", times["pure"], at_most=target)
-        passed = "the same, with the handle as an argument"
-        harness.report(
-            passed, times["passed"], "the step without it", times["pure"], at_most=target
-        )
-        if not where:
-            harness.report(case, times["method"], "ordered io_callback", times["io"])
-
-
 def taps():
     def ignore(*values):
         pass
@@ -169,5 +133,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         native_calls(Path(temporary))
     host_calls()
-    steps()
     taps()

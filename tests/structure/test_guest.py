@@ -46,7 +46,7 @@ def test_pure_native_ops_change_nothing_and_pass_through_no_cuda_code():
     printed = run_python(
         """
         import os
-        files = set()
+        files, home = set(), os.path.dirname(js.__file__)
         sys.setprofile(lambda frame, *_: files.add(frame.f_code.co_filename))
         op = js.native("void twice(float x, float& y) { y = 2 * x; }", "twice(x: f32) -> f32").twice
         op.deftranspose(lambda g, x: op(g))
@@ -54,7 +54,7 @@ def test_pure_native_ops_change_nothing_and_pass_through_no_cuda_code():
         print(js.jit(jax.vmap(jax.grad(loop)))(jnp.ones(1)))
         js.sync()
         sys.setprofile(None)
-        ours = [each.removeprefix(js.__path__[0]) for each in files if js.__path__[0] in each]
+        ours = [each.removeprefix(home) for each in files if each.startswith(home)]
         print(changed(), len(ours) > 20, [each for each in ours if "cuda" in each])
         js.tap(id, 1)
         print(len(changed()) > 0)

@@ -22,8 +22,9 @@ def extern(signature: str, function: object, parallel: bool = False) -> Op:
         parallel: Whether several threads may be inside the function at once.
 
     Example:
-        >>> import ctypes
-        >>> cbrt = js.extern("(x: f32) -> f32", ctypes.CDLL("libm.so.6").cbrtf)
+        >>> import ctypes, ctypes.util
+        >>> libm = ctypes.CDLL(ctypes.util.find_library("m"))
+        >>> cbrt = js.extern("(x: f32) -> f32", libm.cbrtf)
         >>> print(cbrt(jnp.array([8.0, 27.0])))
         [2. 3.]
     """

@@ -228,5 +228,5 @@ def _safe_ints(kernel: Kernel) -> range:
     signature = kernel.signature
     dtypes = {signature.dtype(a, v) for a in signature.arguments for v in signature.variants()}
     integers = [np.dtype(np.int32), *(d.value for d in dtypes if d.kind is Kind.INTEGER)]
-    limits = [np.iinfo(each) for each in integers]
+    limits = [np.iinfo(each.name) for each in integers]
     return range(max(each.min for each in limits), min(each.max for each in limits) + 1)

@@ -13,7 +13,7 @@ from typing import NoReturn
 from jaxsplice._errors import SignatureError
 from jaxsplice._relink.calls import Buffer, StoredCall
 from jaxsplice._signature import ArraySpec, DType, Signature, Size, Variant
-from jaxsplice._signature.sizes import OPERATIONS, Formula, evaluate, names_in
+from jaxsplice._signature.sizes import Formula, evaluate, names_in
 
 _BY_MLIR = {
     **{dtype.name: dtype for dtype in DType},
@@ -24,7 +24,6 @@ _BY_MLIR = {
 }
 _STATIC = re.compile(rb"([if])(-?\d+);|s(\d+):")
 _STATIC_CODES = {int: "i", bool: "i", float: "f", str: "s"}
-_AS_FORMULAS = {name: functools.partial(Formula, name) for name in OPERATIONS}
 
 
 @dataclass(frozen=True)
@@ -153,7 +152,7 @@ class _Checker:
             self.refuse(f"it loops over {loops} batch axes, but the signature leaves only {rank}")
         for axis in range(rank):
             sizes = [each.sizes[axis] for each in self.results[:1] or self.arguments]
-            whole = functools.reduce(_AS_FORMULAS["max"], sizes[1:], sizes[0])
+            whole = functools.reduce(functools.partial(Formula, "max"), sizes[1:], sizes[0])
             for index, each in enumerate(self.arrays):
                 allowed: tuple[Size, ...]
                 if axis >= loops and index < len(self.arguments) and not each.spec.takes_batch:
@@ -172,7 +171,7 @@ class _Checker:
                     known.setdefault(declared, size)
         for each in self.arrays:
             for axis, declared in enumerate(each.spec.sizes, rank):
-                wanted = evaluate(declared, known, _AS_FORMULAS)
+                wanted = _substituted(declared, known)
                 yield Condition(each.sizes[axis], (wanted,), f"axis {axis} of {each.title}")
 
     def integer_statics(self) -> dict[str, int]:
@@ -206,3 +205,11 @@ class _Checker:
             wanted = " or ".join(map(str, allowed))
             self.refuse(f"{condition.subject} has size {condition.size}, not {wanted}")
         return False
+
+
+def _substituted(size: Size, known: Mapping[str, Size]) -> Size:
+    """A declared size, with the call's own sizes in place of its names."""
+    if isinstance(size, Formula):
+        left, right = _substituted(size.left, known), _substituted(size.right, known)
+        return Formula(size.operation, left, right)
+    return known[size] if isinstance(size, str) else size

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -121,7 +122,7 @@ class Split:
         return by_device[tuple(index)]
 
     def run(
-        self, body: Callable[..., _T], arrays: tuple[jax.Array, ...], out_specs: P | None = None
+        self, body: Callable[..., _T], arrays: tuple[ArrayLike, ...], out_specs: P | None = None
     ) -> _T:
         """Runs `body(shard, *arrays)` on every device, with all of each array."""
         if jax.sharding.get_abstract_mesh().manual_axes:
@@ -173,12 +174,12 @@ def _number(shards: Split) -> None:
 
 
 @functools.partial(js.jit, static_argnums=1)
-def _read(shards: Split, method: str, arrays: tuple[jax.Array, ...]) -> jax.Array:
+def _read(shards: Split, method: str, arrays: tuple[ArrayLike, ...]) -> jax.Array:
     """Sums the shards' answers, each of which is zero for the keys of the others.
 
     The result is split along its first axis if that is a batch axis and divides evenly.
     """
-    traits, ids = READS[method], arrays[0]
+    traits, ids = READS[method], jnp.asarray(arrays[0])
     id_axes = ids.ndim - 1  # The last axis holds a key's two words.
     batch_axes = id_axes - 1 if traits.takes_bags else id_axes
     scatter = batch_axes > 0 and ids.size > 0 and ids.shape[0] % shards.count == 0
@@ -200,7 +201,7 @@ def _read(shards: Split, method: str, arrays: tuple[jax.Array, ...]) -> jax.Arra
 
 
 @functools.partial(js.jit, static_argnums=1)
-def _write(shards: Split, method: str, arrays: tuple[jax.Array, ...]) -> None:
+def _write(shards: Split, method: str, arrays: tuple[ArrayLike, ...]) -> None:
     """Reserves room on every shard, writes if all have it, then evicts down to the capacity."""
     traits = WRITES[method]
 
@@ -221,7 +222,7 @@ def _write(shards: Split, method: str, arrays: tuple[jax.Array, ...]) -> None:
 
 
 @js.jit
-def _presize(shards: Split, count: jax.Array) -> None:
+def _presize(shards: Split, count: ArrayLike) -> None:
     def body(shard: Handle, count: jax.Array) -> None:
         shard.prepare_total(count)
         _agree_on_room(shard, shards.axis)
@@ -277,7 +278,7 @@ def _evict(shard: Handle, axis: str) -> None:
 
 
 @js.jit
-def _save(shards: Split, paths: jax.Array) -> jax.Array:
+def _save(shards: Split, paths: ArrayLike) -> jax.Array:
     others = tuple(name for name in shards.mesh.axis_names if name != shards.axis)
 
     def body(shard: Handle, paths: jax.Array) -> jax.Array:
@@ -290,7 +291,7 @@ def _save(shards: Split, paths: jax.Array) -> jax.Array:
 
 @functools.partial(js.jit, static_argnums=(1, 2))
 def _each(
-    shards: Split, method: str, statics: tuple[tuple[str, int], ...], arrays: tuple[jax.Array, ...]
+    shards: Split, method: str, statics: tuple[tuple[str, int], ...], arrays: tuple[ArrayLike, ...]
 ) -> Any:
     """The method's results, each stacked along a new first axis with one entry a shard."""
     # Results go to every device only if they must, as each would hold its own copy of an export.
