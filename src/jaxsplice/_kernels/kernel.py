@@ -70,6 +70,10 @@ class Kernel(abc.ABC):
     def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
         """How to call the function on `platform`, if it runs there."""
 
+    def can_fail(self, variant: Variant, platform: str) -> bool:
+        """Whether a call may raise. One that cannot has no status to share between devices."""
+        return True
+
     @property
     def is_ordered(self) -> bool:
         """Whether calls keep program order: those of a method, and of an op with no results."""
