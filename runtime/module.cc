@@ -1,6 +1,7 @@
 // The Python module `jaxsplice._runtime`. `make stub` writes its types from these definitions.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/array.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -11,8 +12,10 @@
 #include "cpu/native.h"
 #include "cuda/module.h"
 #include "os/os.h"
+#include "python/heap.h"
 #include "python/host.h"
 #include "python/interpreter.h"
+#include "python/watchdog.h"
 
 using namespace jaxsplice;
 using namespace nb::literals;
@@ -85,6 +88,12 @@ void define_kernels(nb::module_& m) {
 
 void define_objects(nb::module_& m) {
   m.def(
+      "add_write_count",
+      [](const std::string& key, const Layout& layout) {
+        return register_kernel(key, make_write_count_kernel(layout));
+      },
+      "key"_a, "layout"_a, "Registers the method that gives an object's count of writes.");
+  m.def(
       "invoke",
       [](uintptr_t function, const std::string& statics, uintptr_t address,
          const std::string& lock_name) {
@@ -118,6 +127,20 @@ void define_interpreter(nb::module_& m) {
         repoint_array(array.ptr(), from_address<void*>(data), owner.ptr());
       },
       "array"_a, "data"_a, "owner"_a, "Points a NumPy view at other memory, which `owner` holds.");
+  m.def(
+      "any_borrowed",
+      [](nb::typed<nb::list, nb::object> values) {
+        for (nb::handle value : values) {
+          if (is_borrowed(value.ptr())) return true;
+        }
+        return false;
+      },
+      "values"_a, "Whether any of these is a NumPy array that its owner can still change.");
+  m.def(
+      "find_instances", [](Objects types) { return find_instances(types); }, "types"_a,
+      "Each object of these types, and how many references to it the collector cannot see.");
+  m.def("set_watchdog", watchdog::set_callbacks, "may_stop"_a, "report_if_stuck"_a,
+        "Sets what the watchdog thread asks. python/watchdog.h describes both.");
   m.def("release_pending", release_pending, "Lets go of the Python functions of dropped kernels.");
   m.def("close_interpreter", close_interpreter, WithoutGil(),
         "Waits for running host calls, and makes later ones fail.");

@@ -11,6 +11,7 @@ struct Object {
   std::string type;
   void* self;
   bool removed = false;
+  uint32_t writes = 0;
   std::shared_mutex mutex;
   std::mutex turnstile;  // A waiting write holds it, so that a stream of reads cannot starve it.
 };
@@ -78,6 +79,7 @@ ObjectLock::ObjectLock(const ObjectId& id, const std::string& type, Access acces
     unlock();
     throw_not_live();
   }
+  if (access == Access::kWrite) ++object_->writes;
 }
 
 ObjectLock::~ObjectLock() { unlock(); }
@@ -87,5 +89,17 @@ void ObjectLock::unlock() {
 }
 
 void* ObjectLock::self() const { return object_->self; }
+
+uint32_t ObjectLock::writes() const { return object_->writes; }
+
+std::shared_ptr<Kernel> make_write_count_kernel(Layout layout) {
+  struct WriteCount : Kernel {
+    using Kernel::Kernel;
+    void run(const Call& call) const override {
+      *static_cast<uint32_t*>(call.results[0]->data) = call.writes;
+    }
+  };
+  return std::make_shared<WriteCount>(std::move(layout));
+}
 
 }  // namespace jaxsplice

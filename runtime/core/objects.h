@@ -27,6 +27,8 @@ class ObjectLock {
   ObjectLock(const ObjectLock&) = delete;
   ~ObjectLock();
   void* self() const;
+  // How many writes have begun on the object. It wraps around.
+  uint32_t writes() const;
 
  private:
   void unlock();
@@ -34,5 +36,8 @@ class ObjectLock {
   std::shared_ptr<Object> object_;
   Access access_;
 };
+
+// A method of any object, which gives its count of writes.
+std::shared_ptr<Kernel> make_write_count_kernel(Layout layout);
 
 }  // namespace jaxsplice

@@ -50,6 +50,7 @@ void run_on_host(Call call) {
   std::memcpy(id.data(), call.arguments[layout.arguments.size()]->data, sizeof id);
   const ObjectLock object(id, call.site.object_type, layout.access);
   call.self = object.self();
+  call.writes = object.writes();
   kernel.run(call);
 }
 

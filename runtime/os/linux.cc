@@ -1,3 +1,4 @@
+#include <pthread.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <time.h>
@@ -6,10 +7,21 @@
 
 namespace jaxsplice::os {
 
-int64_t milliseconds() {
-  timespec time;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+namespace {
+
+int64_t read(clockid_t clock) {
+  timespec time{};
+  clock_gettime(clock, &time);
   return int64_t{time.tv_sec} * 1000 + time.tv_nsec / 1000000;
+}
+
+}  // namespace
+
+int64_t milliseconds() { return read(CLOCK_MONOTONIC_COARSE); }
+
+int64_t cpu_milliseconds(unsigned long thread) {
+  clockid_t clock;
+  return pthread_getcpuclockid(thread, &clock) == 0 ? read(clock) : 0;
 }
 
 int64_t cores() {

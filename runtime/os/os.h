@@ -8,6 +8,9 @@ namespace jaxsplice::os {
 // A monotonic clock that is good to a few milliseconds, and takes a few nanoseconds to read.
 int64_t milliseconds();
 
+// The CPU time that a running thread has used. `thread` is its pthread_t.
+int64_t cpu_milliseconds(unsigned long thread);
+
 // How many cores this process may run on.
 int64_t cores();
 

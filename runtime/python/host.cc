@@ -9,6 +9,7 @@
 #include "core/failure.h"
 #include "core/small.h"
 #include "python/interrupt.h"
+#include "python/watchdog.h"
 
 namespace jaxsplice {
 namespace {
@@ -71,6 +72,7 @@ class HostKernel : public Kernel {
     Batch batch(call);
     if (batch.count() == 0) return;
     const HostScope python;
+    const watchdog::Watched watched(call.site.name);
     Batch::Arrays item(batch.size());
     batch.for_runs(0, batch.count(), [&](const JsArray* arrays, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
@@ -212,6 +214,7 @@ class HostKernel : public Kernel {
 
     // A slice of a view refers to that view as its base, so one count covers them all.
     bool check_views() {
+      watchdog::wait_for_inspection();
       for (size_t k = 0; k < batch_.size(); ++k) {
         if (!views_[k] || Py_REFCNT(views_[k].ptr()) == 1) continue;
         const nb::object views = take_views();
@@ -259,6 +262,12 @@ void repoint_array(PyObject* array, void* data, PyObject* owner) {
   auto* fields = reinterpret_cast<PyArrayObject_fields*>(array);
   fields->data = static_cast<char*>(data);
   Py_XSETREF(fields->base, Py_NewRef(owner));
+}
+
+bool is_borrowed(PyObject* value) {
+  if (!PyArray_Check(value)) return false;
+  return (PyArray_FLAGS(as_array(value)) & (NPY_ARRAY_WRITEABLE | NPY_ARRAY_OWNDATA)) !=
+         NPY_ARRAY_OWNDATA;
 }
 
 bool import_numpy() { return PyArray_ImportNumPyAPI() == 0; }

@@ -31,6 +31,10 @@ std::shared_ptr<Kernel> make_host_kernel(Layout layout, HostFunction function);
 // Points a NumPy array, which owns no memory, at `data`, and makes `owner` its base.
 void repoint_array(PyObject* array, void* data, PyObject* owner);
 
+// Whether `value` is a NumPy array that its owner can change: any but a read-only one with its own
+// memory.
+bool is_borrowed(PyObject* value);
+
 // Loads NumPy's C API. Returns false with a Python error set.
 bool import_numpy();
 

@@ -43,7 +43,7 @@ PyObject* swap_setting(int pair, PyObject* value) {
 
 }  // namespace
 
-HostScope::HostScope() {
+PythonScope::PythonScope() {
   ++running;
   if (closed) {
     --running;
@@ -55,6 +55,14 @@ HostScope::HostScope() {
     PyEval_SaveThread();
   }
   gil_ = PyGILState_Ensure();
+}
+
+PythonScope::~PythonScope() {
+  PyGILState_Release(gil_);
+  --running;
+}
+
+HostScope::HostScope() {
   for (int i = 0; i < 2; ++i) saved_[i] = guard ? swap_setting(i, guard_item(i, 1)) : nullptr;
 }
 
@@ -64,8 +72,6 @@ HostScope::~HostScope() {
     Py_XDECREF(swap_setting(i, saved_[i]));
     Py_DECREF(saved_[i]);
   }
-  PyGILState_Release(gil_);
-  --running;
 }
 
 void set_jax_guard(PyObject* swaps) { guard = Py_NewRef(swaps); }

@@ -7,16 +7,25 @@ namespace jaxsplice {
 
 namespace nb = nanobind;
 
-// Holds the GIL for a host call, and makes JAX refuse to run anything meanwhile: it would queue
-// behind the program that is waiting for this call. Throws Failure once the interpreter is exiting.
-class HostScope {
+// Holds the GIL, on any thread. Throws Failure once the interpreter is exiting.
+class PythonScope {
  public:
-  HostScope();
-  HostScope(const HostScope&) = delete;
-  ~HostScope();
+  PythonScope();
+  PythonScope(const PythonScope&) = delete;
+  ~PythonScope();
 
  private:
   PyGILState_STATE gil_;
+};
+
+// The same for a host call. It also makes JAX refuse to run anything meanwhile: that would queue
+// behind the program that is waiting for this call.
+class HostScope : PythonScope {
+ public:
+  HostScope();
+  ~HostScope();
+
+ private:
   PyObject* saved_[2];
 };
 

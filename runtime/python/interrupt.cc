@@ -6,6 +6,7 @@
 
 #include "core/failure.h"
 #include "python/interpreter.h"
+#include "python/watchdog.h"
 
 namespace jaxsplice {
 namespace {
@@ -76,7 +77,8 @@ bool InterruptWatch::look(const Xla& xla) {
   if (started_the_program()) return PyErr_CheckSignals() == 0;
   const int64_t pressed = first >= started_ ? first : latest;
   // A device that stopped by itself could leave the others waiting in a collective.
-  if (pressed >= started_ && time - pressed >= kGrace && !several_devices_) {
+  if (pressed >= started_ && time - pressed >= kGrace && !several_devices_ &&
+      watchdog::may_stop(pressed)) {
     throw Failure("KeyboardInterrupt: Ctrl-C stopped the program");
   }
   return true;

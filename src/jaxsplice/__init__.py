@@ -3,10 +3,11 @@
 import importlib as _importlib
 import typing as _typing
 
-# The first refuses a JAX that is too old. The other two give the primitives their rules.
+# The first refuses a JAX that is too old. The others register with JAX or with the runtime.
 from jaxsplice import _jax  # noqa: F401
 from jaxsplice._autodiff import register as _register  # noqa: F401
 from jaxsplice._core import primitive as _primitive  # noqa: F401
+from jaxsplice._order import watchdog as _watchdog  # noqa: F401
 
 # isort: split
 from jaxsplice._callback import pure_callback

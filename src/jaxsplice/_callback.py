@@ -17,6 +17,7 @@ from jaxsplice._jax import traces
 from jaxsplice._kernels.python import HostKernel, name_of
 from jaxsplice._kernels.views import convert
 from jaxsplice._ops.op import Op
+from jaxsplice._order.borrowed import snapshots
 from jaxsplice._signature import parse
 from jaxsplice._signature.types import BY_NUMPY, spell
 
@@ -74,7 +75,7 @@ def pure_callback(
         not kwargs and len(leaves) == len(args) and all(map(hasattr, args, ["dtype"] * len(args)))
     )
     direct = plain and jax.tree_util.treedef_is_leaf(wanted) and len(results) == 1
-    arrays = [leaf if isinstance(leaf, Array) else jnp.asarray(leaf) for leaf in leaves]
+    arrays = [leaf if isinstance(leaf, Array) else jnp.asarray(leaf) for leaf in snapshots(leaves)]
     if any(each.dtype not in BY_NUMPY for each in arrays + results):
         # A type that signatures lack, such as float8.
         def owned(*values: Array) -> tuple[object, ...]:

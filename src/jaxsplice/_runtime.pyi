@@ -46,6 +46,9 @@ def add_host(key: str, *, layout: Layout, function: object, dtypes: tuple[object
     Registers a Python function. HostFunction, in python/host.h, describes the options.
     """
 
+def add_write_count(key: str, layout: Layout) -> Registration:
+    """Registers the method that gives an object's count of writes."""
+
 def invoke(function: int, statics: str = '', address: int = 0, lock_name: str = '') -> int:
     """Runs a constructor or a destructor, and gives the object's address."""
 
@@ -62,6 +65,17 @@ def set_jax_guard(swaps: tuple[object, ...]) -> None:
 
 def repoint_array(array: object, data: int, owner: object) -> None:
     """Points a NumPy view at other memory, which `owner` holds."""
+
+def any_borrowed(values: list[object]) -> bool:
+    """Whether any of these is a NumPy array that its owner can still change."""
+
+def find_instances(types: tuple[object, ...]) -> list[tuple[object, bool]]:
+    """
+    Each object of these types, and how many references to it the collector cannot see.
+    """
+
+def set_watchdog(may_stop: object, report_if_stuck: object) -> None:
+    """Sets what the watchdog thread asks. python/watchdog.h describes both."""
 
 def release_pending() -> None:
     """Lets go of the Python functions of dropped kernels."""

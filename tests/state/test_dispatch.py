@@ -92,3 +92,36 @@ def test_a_program_with_one_result():
 
     assert js.jit(step)(1.0) == 2
     np.testing.assert_allclose(js.jit(product)(jnp.ones((300, 300))), 1, rtol=1e-6)
+
+
+def test_js_jit_takes_a_single_result_and_high_level_primitives():
+    seen, grid = [], jnp.arange(5.0)
+
+    def f(x):
+        js.tap(seen.append, x)
+        return jnp.interp(x, grid, grid**2) + jnp.searchsorted(grid, x)
+
+    assert js.jit(f)(2.5) == jax.jit(f)(2.5) == 9.5
+    js.sync()
+    assert seen == [2.5, 2.5]
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Flax's own, on importing it.
+def test_js_jit_takes_a_step_that_updates_its_arguments():
+    import optax
+    from flax import nnx
+
+    def step(model, optimizer, x):
+        loss, grads = nnx.value_and_grad(lambda model: (model(x) ** 2).mean())(model)
+        js.tap(losses.append, loss)
+        optimizer.update(model, grads)
+        return model
+
+    losses, kernels = [], []
+    for jit in (jax.jit, js.jit):
+        model = nnx.Linear(2, 1, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+        kernels.append(jit(step)(model, optimizer, jnp.ones((3, 2))).kernel[...])
+    js.sync()
+    np.testing.assert_array_equal(*kernels)
+    assert losses[0] == losses[1] > 0

@@ -1,6 +1,8 @@
 """Threads, failures, and js.jit's options."""
 
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -126,3 +128,65 @@ def test_js_jit_stays_on_the_fast_path(Store):
         return events.count("call")
 
     assert python_calls(js.jit) < 30 < python_calls(jax.jit)
+
+
+def in_thread(work):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(work).result()
+
+
+def test_a_thread_gets_its_own_failure_and_no_other(Store, jit):
+    store, ready, go_on = Store(), threading.Event(), threading.Event()
+    step = jit(lambda x, m: store.fail(x * jnp.int32((m @ m)[0, 0])))
+
+    def fail_and_wait():
+        with pytest.raises(FAILURE, match="asked to fail"):
+            try:
+                step(1, jnp.eye(200))
+            finally:
+                ready.set()
+                go_on.wait()
+            js.sync()
+
+    with ThreadPoolExecutor(1) as pool:
+        failing = pool.submit(fail_and_wait)
+        try:
+            ready.wait()
+            step(0, jnp.eye(200))
+            jax.jit(lambda s: s)(Store())
+            Store().close()
+            js.sync()
+            in_thread(lambda: (step(0, jnp.eye(200)), js.sync()))
+        finally:
+            go_on.set()
+        failing.result()
+
+
+def fails_when_traced(x):
+    raise TypeError("mistake")
+
+
+FAILS_WHEN_RUN = js.host("(x: f32) -> f32")(fails_when_traced)
+MISTAKES = {
+    "tracing": lambda jit, store: jit(lambda x: (store.push(0), fails_when_traced(x)))(1.0),
+    "an argument": lambda jit, store: jit(lambda x: store.push(0))("text"),
+    "a pure op": lambda jit, store: jit(FAILS_WHEN_RUN)(1.0).block_until_ready(),
+    "a deleted array": lambda jit, store: jit(store.push)(((x := jnp.int32(1)).delete(), x)[1]),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_sync_still_waits_and_reports_after_another_error(Store, jit, mistake):
+    store, seen = Store(), []
+    late = jit(lambda m: js.tap(lambda x: (time.sleep(0.05), seen.append(1)), (m @ m)[0, 0]))
+    for _ in range(2):
+        with pytest.raises((TypeError, RuntimeError, *FAILURE)):
+            late(jnp.eye(200))
+            MISTAKES[mistake](jit, store)
+        js.sync()
+        late(jnp.eye(200))
+        js.sync()
+    assert (len(seen), store.peek()) == (4, 0)
+    with pytest.raises(FAILURE, match="asked to fail"):
+        jit(lambda m: store.fail(jnp.int32((m @ m)[0, 0])))(jnp.eye(200))
+        js.sync()

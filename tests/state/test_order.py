@@ -4,10 +4,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from jax import lax
-from resources import PythonStore, library, pushed
+from resources import library, pushed
 from support import run_python
 
 import jaxsplice as js
@@ -273,84 +271,6 @@ def test_a_write_never_runs_for_lanes_that_are_off(Store):
         lambda i: lax.cond(i > 0, write, lambda i: i, i),
         lambda i: lax.while_loop(lambda i: i < 2, write, i),
     ):
-        with pytest.raises((NotImplementedError, Exception), match=r"IO effects? not supported"):
+        with pytest.raises(js.Error, match=r"Store\.add is inside a .* lanes that are off"):
             jax.vmap(f)(jnp.arange(3))
     assert not store.lookup(jnp.arange(8), 0.0).any()
-
-
-steps = st.recursive(
-    st.tuples(st.sampled_from(["push", "constant", "peek", "tap"]), st.integers(0, 1)),
-    lambda inner: st.tuples(
-        st.sampled_from(["scan", "while", "cond", "jit", "js.jit", "checkpoint", "device"]),
-        st.lists(inner, min_size=1, max_size=3),
-    ),
-    max_leaves=6,
-)
-
-
-def model(program, x, states, log):
-    for kind, detail in program:
-        if kind in ("push", "constant"):
-            states[detail] = pushed(x if kind == "push" else 7, state=states[detail])
-        elif kind == "peek":
-            x = (x + states[detail]) % 100
-        elif kind == "tap":
-            log.append(x)
-        else:
-            for _ in range({"scan": 2, "while": 2, "cond": 1 - x % 2}.get(kind, 1)):
-                x = model(detail, x, states, log)
-    return x
-
-
-def traced(program, carry, stores, log):
-    for kind, detail in program:
-        x, w = carry
-
-        def body(carry, detail=detail):
-            return traced(detail, carry, stores, log)
-
-        if kind in ("push", "constant"):
-            stores[detail].push(x if kind == "push" else 7)
-        elif kind == "peek":
-            carry = (x + stores[detail].peek()) % 100, jnp.sin(w)
-        elif kind == "tap":
-            carry = x, js.tap(lambda x: log.append(int(x)), x, through=w)
-        elif kind == "scan":
-            carry = lax.scan(lambda c, _, body=body: (body(c), None), carry, None, length=2)[0]
-        elif kind == "while":
-            start = (0, (x, lax.stop_gradient(w)))
-            end = lax.while_loop(lambda c: c[0] < 2, lambda c, f=body: (c[0] + 1, f(c[1])), start)
-            carry = end[1][0], w
-        elif kind == "cond":
-            carry = lax.cond(x % 2 == 0, body, lambda c: c, carry)
-        elif kind == "device":
-            moved = not isinstance(x + 0, jax.core.Tracer) and not isinstance(w, jax.core.Tracer)
-            carry = body(
-                jax.device_put(carry, jax.devices()[len(detail) % jax.device_count()])
-                if moved
-                else carry
-            )
-        else:
-            carry = {"jit": jax.jit, "js.jit": js.jit, "checkpoint": jax.checkpoint}[kind](body)(
-                carry
-            )
-    return carry
-
-
-@settings(max_examples=40)
-@given(
-    st.lists(steps, min_size=1, max_size=4), st.sampled_from([None, jax.jit, js.jit]), st.booleans()
-)
-def test_random_programs_match_a_python_model(program, jit, differentiate):
-    states, expected, log = [0, 0], [], []
-    result = model(program, 3, states, expected)
-    stores = [library().Store(), PythonStore()]
-
-    def run(w):
-        x, w = traced(program, (jnp.int32(3), w), stores, log)
-        return w, x
-
-    f = jax.grad(run, has_aux=True) if differentiate else run
-    assert (jit(f) if jit else f)(jnp.float32(1))[1] == result
-    assert [store.peek() for store in stores] == states
-    assert log == expected

@@ -104,3 +104,28 @@ def test_it_spares_short_and_later_programs_and_a_handler_of_the_users():
             press()
             print(float(run(steps)[0]), len(presses))
     """) == ["5.0", "30.0", "10.0", "1", "30.0", "2"]
+
+
+def test_it_spares_the_programs_of_other_threads():
+    assert run("""
+        def slow(x):
+            time.sleep(0.01)
+            return x + 1
+
+        def background(run):
+            results.append(float(run(200)[0]))
+            js.sync()
+
+        results = []
+        for op in (host(slow), lambda x: js.tap(slow, x, through=x) + 1):
+            run = looped(op, elsewhere=True)
+            run(1).block_until_ready()
+            thread = threading.Thread(target=background, args=[run])
+            thread.start()
+            try:
+                press()
+                time.sleep(60)
+            except KeyboardInterrupt:
+                thread.join()
+        print(*results)
+    """) == ["200.0", "200.0"]

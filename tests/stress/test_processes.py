@@ -1,8 +1,11 @@
 """Child processes, and exit with work still queued."""
 
+import select
 import subprocess
 import sys
+import textwrap
 
+import pytest
 from support import PRELUDE, run_python
 
 TWICE = 'js.native("void twice(float x, float& y) { y = 2 * x; }", "twice(x: f32) -> f32").twice'
@@ -100,3 +103,42 @@ def test_exit_does_not_wait_for_an_endless_run_of_pure_host_calls():
         print(running.wait())
     """)
     assert printed.split() == ["True"]
+
+
+@pytest.mark.parametrize("jit", ["jax.jit", "js.jit"])
+@pytest.mark.parametrize("start", ["run()", "threading.Thread(target=run).start()"])
+def test_a_failure_first_seen_at_exit_sets_the_status(jit, start):
+    code = f"""
+        import threading, time
+        def fail(x):
+            time.sleep(0.3)
+            print("ran", flush=True)
+            raise OSError("disk full")
+        def run():
+            {jit}(lambda m: js.tap(fail, (m @ m)[0, 0]))(jnp.eye(200))
+        {start}
+    """
+    with pytest.raises(AssertionError, match=r"(?s)^exit 1\n\s*ran\n.*no js\.sync.*disk full"):
+        run_python(code)
+
+
+def test_a_tap_that_waits_for_its_own_program_says_so():
+    code = """
+        import time
+        results = []
+        def report(x):
+            while not results:
+                time.sleep(0.01)
+            print("reading", flush=True)
+            print(np.asarray(results[0]))
+        results.append(js.jit(lambda m: js.tap(report, m[0, 0], through=m @ m))(jnp.eye(200)))
+        time.sleep(60)
+    """
+    command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        try:
+            assert child.stdout.readline() == b"reading\n"
+            assert select.select([child.stderr], [], [], 10)[0]
+            assert b"tap(report) has been waiting" in child.stderr.readline()
+        finally:
+            child.kill()

@@ -112,7 +112,7 @@ def lost_without(path, change="delattr(owner, last)"):
                 ("jax._src.interpreters.pxla:ExecuteReplicated", ORDERED),
                 ("jax._src.dispatch:prim_requires_devices_during_lowering", ORDERED),
                 ("jax.interpreters.mlir:TokenSet", ORDERED),
-                ("jax._src.callback:_IOEffect", ORDERED),
+                ("jax._src.interpreters.partial_eval:JaxprStackFrame", ORDERED),
                 ("jax._src.core:trace_ctx.is_top_level", ORDERED),
                 ("jax._src.dispatch:runtime_tokens", ORDERED),
                 ("jax._src.effects:remat_allowed_effects", ORDERED),

@@ -236,7 +236,7 @@ class Jvp(Function):
 
     def check_vmap(self, batched: Mask) -> Mask:
         primals, tangents = self.split_operands(batched)
-        if any(tangents) and not any(primals) and effects.WRITE in self.effects:
+        if any(tangents) and not any(primals) and effects.writes_in(self.effects):
             raise Error(f"{self.title} has side effects, so its tangents cannot be batched by vmap")
         return self.primal.check_vmap(primals) + tangents
 

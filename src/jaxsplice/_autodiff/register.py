@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 
-from jaxsplice._autodiff import reverse
+from jaxsplice._autodiff import reverse, stale
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._core import avals
 from jaxsplice._core.function import Function, MissingRule, call_p, jvp_of, jvp_p
@@ -34,6 +34,13 @@ def _jvp(
     is_method = isinstance(function, Call) and function.receiver is not None
     if not any(perturbed) or not (any(function.differentiable) or is_method):
         return function.bind(levels, primals), [None for _ in function.results]
+    if isinstance(function, Call) and stale.rereads(function):
+        tangents = [
+            stale.watched(function, levels, primals, i, each)
+            if moves and each is not None
+            else each
+            for i, (each, moves) in enumerate(zip(tangents, perturbed, strict=True))
+        ]
     jvp, both = Jvp(function, perturbed), levels + only(perturbed, levels)
     operands = [*primals, *without_gaps(only(perturbed, tangents))]
     found = _differentiate(jvp, both, operands)

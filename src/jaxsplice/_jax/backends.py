@@ -1,20 +1,31 @@
-"""What JAX's backends hold."""
+"""What JAX's backends hold: their arrays and their compiled programs."""
 
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
-import jax
+from jax import Array
 
 from jaxsplice._jax.features import ORDER
 
-_CLIENT = "jax._src.lib:xla_client.Client"
-ORDER.expect(_CLIENT, "live_arrays")
+ORDER.expect("jax._src.lib:xla_client.Client", "live_arrays", "live_executables")
+ORDER.expect("jax._src.lib:xla_client.LoadedExecutable", "hlo_modules", "keep_alive")
 # The public function would start the backends, and takes a lock that a forked child may not get.
 _bridge = ORDER.find("jax._src.xla_bridge:")
 ORDER.find("jax._src.xla_bridge:_backends")
 
 
+class _Module(Protocol):
+    def as_serialized_hlo_module_proto(self) -> bytes: ...
+
+
+class Executable(Protocol):
+    def hlo_modules(self) -> Sequence[_Module]: ...
+    def keep_alive(self, value: object, /) -> None: ...
+
+
 class Backend(Protocol):
-    def live_arrays(self) -> list[jax.Array]: ...
+    def live_arrays(self) -> list[Array]: ...
+    def live_executables(self) -> list[Executable]: ...
 
 
 def started() -> list[Backend]:
@@ -22,6 +33,25 @@ def started() -> list[Backend]:
     return [] if ORDER.lacks else list(_bridge._backends.values())
 
 
-def live_arrays() -> list[jax.Array]:
+def live_arrays() -> list[Array]:
     """The arrays of every backend. `jax.live_arrays` gives those of only one."""
     return [array for backend in started() for array in backend.live_arrays()]
+
+
+def live_executables() -> list[Executable]:
+    return [program for backend in started() for program in backend.live_executables()]
+
+
+def serialized(program: Executable) -> bytes:
+    """A compiled program's HLO, constants included, in the wire format of protocol buffers."""
+    return b"".join(module.as_serialized_hlo_module_proto() for module in program.hlo_modules())
+
+
+def is_deleted(array: Any) -> bool:
+    """Whether a JAX array was donated or deleted."""
+    return bool(array.is_deleted())
+
+
+def is_pending(array: Any) -> bool:
+    """Whether reading a JAX array would wait for the program that computes it."""
+    return not array.is_deleted() and not array.is_ready()

@@ -4,18 +4,26 @@ JAX keeps each thread's last token where no other thread can see it, and goes on
 program's error. So the programs that have our effect are handed to a queue of our own instead.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+import inspect
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import jax
 from jax import Array
 
 from jaxsplice._jax import effects
-from jaxsplice._jax.features import ORDER
+from jaxsplice._jax.features import ORDER, Feature
 
 _PROGRAM = "jax._src.interpreters.pxla:ExecuteReplicated"
 _Program = ORDER.find(_PROGRAM)
 ORDER.expect(_PROGRAM, "__call__", "ordered_effects", "_local_devices")
+
+_api = ORDER.find("jax._src.api_util:")
+_find_nan = ORDER.find("jax._src.api_util:maybe_recursive_nan_check")
 
 _TOKENS = "jax._src.dispatch:runtime_tokens"
 _tokens = ORDER.find(_TOKENS)
@@ -49,6 +57,9 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
         if effects.ORDERED not in program.ordered_effects:
             return start(program, *args)
 
+        if rerun.active and (names := _writes.get(program)):
+            raise cannot_rerun(names)
+
         def launch() -> tuple[Sequence[Array], Mark]:
             others = dict(_tokens.output_runtime_tokens)
             try:
@@ -68,3 +79,57 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
 
     _Program.__call__ = start_in_turn
     type(_tokens).block_until_ready = wait_for_all
+
+
+class _Rerun(threading.local):
+    active = False
+
+    @contextlib.contextmanager
+    def set(self, active: bool) -> Iterator[None]:
+        outer, self.active = self.active, active
+        try:
+            yield
+        finally:
+            self.active = outer
+
+
+# The writes and taps of each compiled program, which keeps no such list itself.
+_writes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+
+rerun = _Rerun()
+"""Whether `jax_debug_nans` is running a function of this thread again, to find a NaN's cause."""
+
+
+def patch_nan_search() -> None:
+    """Lets ordered calls know of `rerun`, so that no write or tap is repeated."""
+
+    def find_nan(*args: object) -> object:
+        with rerun.set(True):
+            return _find_nan(*args)
+
+    def make(program: object, *args: object, **kwargs: object) -> None:
+        construct(program, *args, **kwargs)
+        given = signature.bind(program, *args, **kwargs).arguments
+        if effects.ORDERED in given["ordered_effects"]:
+            _writes[program] = effects.writes_in(given["unordered_effects"])
+
+    construct, signature = _Program.__init__, inspect.signature(_Program.__init__)
+    if not {"ordered_effects", "unordered_effects"} <= set(signature.parameters):
+        raise TypeError("a program is made in an unknown way")
+    _Program.__init__, _api.maybe_recursive_nan_check = make, find_nan
+
+
+def cannot_rerun(names: str) -> FloatingPointError:
+    return FloatingPointError(
+        "invalid value (nan or inf) encountered in a jitted function. Running it again to find the"
+        f" cause stopped at {names}, which must not be repeated. To find it, run the function under"
+        " jax.disable_jit()"
+    )
+
+
+_as_thread = Feature("").find("jax._src.lib:xla_client.execution_stream_id", fallback=False)
+
+
+def as_thread(thread: threading.Thread) -> AbstractContextManager[None] | None:
+    """A block whose programs queue behind those of another thread on the CPU, if JAX offers one."""
+    return _as_thread(thread.ident) if _as_thread else None

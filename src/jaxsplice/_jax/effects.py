@@ -4,12 +4,14 @@ Neither `has_side_effect` nor `optimization_barrier` orders calls on the CPU. On
 which JAX threads through a program for each of its ordered effects.
 """
 
+import zlib
+from collections.abc import Iterable, Set
+from dataclasses import dataclass
+
 import jax
 from jax.extend.core import Effect
 
 from jaxsplice._jax.features import ORDER
-
-_IO_EFFECT = ORDER.find("jax._src.callback:_IOEffect")
 
 
 class _Effect(Effect):
@@ -17,37 +19,63 @@ class _Effect(Effect):
 
 
 class _Ordered(_Effect):
+    """An effect that has a token."""
+
+    def __hash__(self) -> int:
+        # JAX orders a program's tokens by iterating a set. With one fixed hash, ours keep the order
+        # in which they entered it, in every process and whatever else the set holds.
+        return 0
+
     def __repr__(self) -> str:
         return "jaxsplice.ordered"
 
 
-class _Write(_Effect):
-    """Marks calls that must not run for lanes that are off.
+@dataclass(frozen=True)
+class _Named(_Effect):
+    """Says which op or tap is in some code, and whether calling it changes anything."""
 
-    Under vmap, cond and while_loop run every lane, and refuse only if they find JAX's own IO
-    effect. That effect is barred from checkpoint, so we use one that compares equal to it.
-    """
+    title: str
+    writes: bool
 
     def __hash__(self) -> int:
-        return hash(_IO_EFFECT)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is _IO_EFFECT
+        return zlib.crc32(self.title.encode(errors="replace"))
 
     def __repr__(self) -> str:
-        return "jaxsplice.write"
+        return f"jaxsplice.{'write' if self.writes else 'read'}({self.title})"
 
 
 ORDERED: Effect = _Ordered()
-WRITE: Effect = _Write()
 
 # After 0.10, XLA aborts in HloCSE on a nested jit whose only operand is one token. A second token,
 # which calls just pass on, keeps it from taking that jit for a special form.
 TOKENS = frozenset([ORDERED] if jax.__version_info__ < (0, 11) else [ORDERED, _Ordered()])
-"""The effects of a read."""
 
-ALL = TOKENS | {WRITE}
-"""The effects of a write or a tap."""
+
+def of_call(title: str, *, writes: bool) -> frozenset[Effect]:
+    """The effects of one ordered call. A tap counts as a write."""
+    return TOKENS | {_Named(title, writes)}
+
+
+def calls_in(effects: Iterable[Effect]) -> str:
+    """The names of the ordered calls in some code, for a message."""
+    return ", ".join(sorted({each.title for each in effects if isinstance(each, _Named)}))
+
+
+def writes_in(effects: Iterable[Effect]) -> str:
+    """The same for only its writes and taps. Empty if it has none."""
+    return calls_in(each for each in effects if isinstance(each, _Named) and each.writes)
+
+
+def foreign(effects: Iterable[Effect]) -> set[Effect]:
+    """Those that are not ours."""
+    return {each for each in effects if not isinstance(each, _Effect)}
+
+
+def within(effects: Set[Effect], allowed: Set[Effect]) -> bool:
+    """Whether code has only the kinds of effects that other code has, whichever calls they name."""
+    unnamed = {each for each in effects if not isinstance(each, _Named)}
+    return unnamed <= allowed and (not writes_in(effects) or bool(writes_in(allowed)))
+
 
 _REGISTRIES = {
     "ordered": _Ordered,

@@ -84,7 +84,7 @@ class Kernel(abc.ABC):
         if not self.is_ordered:
             return frozenset()
         ORDER.require()
-        return effects.TOKENS if self.access is Access.READ else effects.ALL
+        return effects.of_call(self.signature.title, writes=self.access is not Access.READ)
 
     def layout(self, variant: Variant) -> _runtime.Layout:
         """The buffers that the runtime is to expect."""

@@ -6,7 +6,6 @@ The runtime handles the usual case itself, and calls a `Checker` for the rest.
 import gc
 import sys
 import traceback
-from collections.abc import Iterator
 
 import numpy as np
 from jax import ShapeDtypeStruct
@@ -137,7 +136,8 @@ def detach(views: Views) -> list[int]:
     gc.collect()  # A caught exception leaves views in a cycle that nothing can reach.
     indices = _in_use(views)
     kept = {id(view): view for i, view in enumerate(views) if i in indices and view is not None}
-    slices = [array for array in _reachable_arrays() if id(array.base) in kept] if kept else []
+    arrays = _runtime.find_instances((np.ndarray,)) if kept else []
+    slices = [each for each, _ in arrays if isinstance(each, np.ndarray) and id(each.base) in kept]
     for view in kept.values():
         copy = view.copy(order="K")
         shift = copy.ctypes.data - view.ctypes.data
@@ -151,24 +151,6 @@ def _in_use(views: Views) -> list[int]:
     baseline = sys.getrefcount(unused[0])
     indices = range(len(views))
     return [i for i in indices if views[i] is not None and sys.getrefcount(views[i]) > baseline]
-
-
-def _reachable_arrays() -> Iterator[np.ndarray]:
-    # The collector tracks neither arrays, nor tuples and dicts that hold only arrays.
-    seen: set[int] = set()
-    pending = gc.get_objects()
-    while pending:
-        found = gc.get_referents(*pending)
-        pending = []
-        for item in found:
-            kind = type(item)
-            untracked = (kind is dict or kind is tuple) and not gc.is_tracked(item)
-            if (untracked or issubclass(kind, np.ndarray)) and id(item) not in seen:
-                seen.add(id(item))
-                if untracked:
-                    pending.append(item)
-                else:
-                    yield item
 
 
 def _overlaps(value: object, *results: np.ndarray) -> bool:

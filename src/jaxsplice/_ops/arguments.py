@@ -15,6 +15,7 @@ from jaxsplice._core.spec import Receiver
 from jaxsplice._core.types import ArrayType, Shape, type_of
 from jaxsplice._errors import SignatureError
 from jaxsplice._ops.call import Call
+from jaxsplice._order.borrowed import snapshot
 from jaxsplice._signature import ArraySpec, Given, Signature, Statics, bind_shapes, choose_variant
 from jaxsplice._signature.sizes import OPERATIONS
 
@@ -102,12 +103,12 @@ def _given(signature: Signature, argument: ArraySpec, value: object) -> Given:
 
 
 def _adapted(signature: Signature, argument: ArraySpec, value: object, dtype: np.dtype) -> Array:
-    """An argument in its chosen type. A NumPy array stays one: JAX takes it as its own."""
+    """An argument in its chosen type. A NumPy array is copied, and JAX takes it as it is."""
     if isinstance(value, Array):
         weak = jax.typeof(value).weak_type
         return jax.lax.convert_element_type(value, dtype) if weak else value
     try:
-        return cast(Array, np.asarray(value, dtype))
+        return cast(Array, snapshot(np.asarray(value, dtype)))
     except OverflowError:
         raise SignatureError(
             f"{signature.title}: '{argument.name}' is {value}, which does not fit in {dtype}"

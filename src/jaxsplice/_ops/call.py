@@ -14,6 +14,7 @@ from jaxsplice._core.masks import Mask
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import ArrayType
 from jaxsplice._errors import Error
+from jaxsplice._jax import dispatch, effects
 from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import linearity, placement, platforms, user_rules
 
@@ -42,6 +43,11 @@ class Call(Spec):
         return super().bind(levels, operands)
 
     def run_eagerly(self, levels: tuple[Levels, ...], operands: Sequence[Array]) -> list[Array]:
+        if dispatch.rerun.active and effects.writes_in(self.effects):
+            # The write has run already, and jax_debug_nans is only looking for a NaN's cause.
+            if self.results:
+                raise dispatch.cannot_rerun(self.title)
+            return []
         return self.definition.run_eagerly(self, levels, operands)
 
     def lower(self, platform: str, levels: Sequence[Levels], emit: Emit) -> Sequence[ir.Value]:
@@ -55,8 +61,7 @@ class Call(Spec):
         if any(handle):
             raise Error(
                 f"{self.title}: a handle cannot be batched by vmap. Close over it, or give it"
-                " in_axes=None. JAX also batches it in a cond or while_loop whose lanes differ, so"
-                " call the method outside those"
+                " in_axes=None. JAX also batches what a while_loop carries if its lanes differ"
             )
         if self.kernel.access is not Access.WRITE:
             return batched
@@ -107,5 +112,5 @@ class Call(Spec):
         types = [ArrayType(operand.shape, operand.dtype) for operand in operands]
         with self._inside_vmap_rule():
             jaxpr = trace(self.title, lambda *xs: user_rules.apply_vmap(self, levels, xs), types)
-        if not jaxpr.effects <= self.effects:
+        if not effects.within(jaxpr.effects, self.effects):
             raise Error(f"{self.title}: its def_vmap rule has side effects that the op does not")

@@ -7,7 +7,7 @@ under a transformation do not use it.
 import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,11 +16,14 @@ from jax import Array
 from jaxsplice._core.definition import Definition
 from jaxsplice._core.levels import Levels
 from jaxsplice._core.spec import Receiver
+from jaxsplice._jax.dispatch import rerun
 from jaxsplice._ops.arguments import Results, call_op
 from jaxsplice._ops.call import Call
 from jaxsplice._order.install import install
-from jaxsplice._order.jit import jit
+from jaxsplice._order.jit import Jitted
 from jaxsplice._signature import Statics
+
+T = TypeVar("T")
 
 
 def compile_calls(definition: Definition) -> Callable[..., Results]:
@@ -28,10 +31,12 @@ def compile_calls(definition: Definition) -> Callable[..., Results]:
     function of `(statics, receiver, *operands)` that checks and runs any other.
     """
     weak: Definition = weakref.proxy(definition)
-    compile: Callable[..., Callable[..., Any]] = jax.jit
-    if definition.kernel.is_ordered:
+
+    def compile(function: Callable[..., T]) -> Callable[..., T]:
+        if not definition.kernel.is_ordered:
+            return jax.jit(function, static_argnums=(0, 1))
         install()
-        compile = jit
+        return Jitted(function, {"static_argnums": (0, 1)})._start
 
     def checked(statics: Statics, receiver: Receiver | None, *operands: Array) -> Results:
         return call_op(weak, statics, receiver, operands)
@@ -42,17 +47,17 @@ def compile_calls(definition: Definition) -> Callable[..., Results]:
 
     for function in (checked, bound):
         function.__name__ = function.__qualname__ = definition.kernel.signature.title
-    compiled = compile(bound, static_argnums=(0, 1))
+    compiled = compile(bound)
 
     def run(call: Call, levels: tuple[Levels, ...], operands: Sequence[Array]) -> list[Array]:
         # On finding a NaN, jit would run its function without jit, and so come back here.
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False), rerun.set(False):
             results = list(compiled(dataclasses.replace(call, definition=weak), levels, *operands))
         _check_special_values(call.title, results)
         return results
 
     definition.run_eagerly = run
-    return compile(checked, static_argnums=(0, 1))
+    return compile(checked)
 
 
 def _check_special_values(title: str, results: Sequence[Array]) -> None:

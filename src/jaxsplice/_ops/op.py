@@ -16,6 +16,7 @@ from jaxsplice._jax.traces import at_top_level
 from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops.arguments import call_op
 from jaxsplice._ops.eager import compile_calls
+from jaxsplice._order.borrowed import snapshot
 from jaxsplice._signature import Kind, bind_arguments, bind_statics
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64
 
@@ -70,10 +71,13 @@ class Op:
             args, statics = bind_arguments(self._signature, args, keywords)
         if at_top_level():
             for value in args:
-                if not isinstance(value, Array) and not self._survives_jit(value):
+                if not isinstance(value, Array):
                     break
             else:
                 return self._eager(statics, receiver, *args, *handle)
+            if all(isinstance(value, Array) or self._survives_jit(value) for value in args):
+                own = [snapshot(each) if type(each) is np.ndarray else each for each in args]
+                return self._eager(statics, receiver, *own, *handle)
         return call_op(self._definition, statics, receiver, args + handle)
 
     def _split_instance(

@@ -4,7 +4,7 @@ import ctypes
 import os
 import threading
 
-from jaxsplice._jax import backends, dispatch, loops
+from jaxsplice._jax import backends, constructs, derivatives, dispatch, hoisting
 from jaxsplice._jax.features import ORDER
 from jaxsplice._order import queue
 
@@ -20,8 +20,11 @@ def install() -> None:
             return
         _installed = True
         # If any of this fails, ordered calls are refused: they could silently run too few times.
-        with ORDER.setting_up("the known rules for loops and for starting programs"):
-            loops.patch_loops()
+        with ORDER.setting_up("the known rules for control flow and for starting programs"):
+            hoisting.patch_hoisting()
+            derivatives.patch_derivatives()
+            constructs.patch_constructs()
+            dispatch.patch_nan_search()
             dispatch.patch_dispatch(queue.run_in_turn, queue.finish)
         os.register_at_fork(after_in_child=_start_forked_child)
 

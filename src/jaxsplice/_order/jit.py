@@ -8,9 +8,14 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 
+from jaxsplice._jax.dispatch import rerun
 from jaxsplice._jax.traces import at_top_level
+from jaxsplice._order.borrowed import snapshots
 from jaxsplice._order.queue import current
 from jaxsplice._order.sealed import Sealed
+from jaxsplice._runtime import any_borrowed
+
+_flatten = jax.tree_util.default_registry.flatten
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -22,7 +27,7 @@ class Jitted(Generic[P, R]):
     """What `js.jit` returns. Its other attributes, such as `lower`, are those of `jax.jit`."""
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
-        self._plain = jax.jit(function, **options)
+        self._function, self._plain = function, jax.jit(function, **options)
         sealed = _sealed(function, options)
         if "out_shardings" in options:
             options = {**options, "out_shardings": (options["out_shardings"], None)}
@@ -32,6 +37,15 @@ class Jitted(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if not at_top_level():
             return self._plain(*args, **kwargs)
+        # Static arguments are hashable, and so hold no array.
+        if any_borrowed(_flatten((args, kwargs) if kwargs else args)[0]):
+            args, kwargs = snapshots((args, kwargs))
+        return self._start(*args, **kwargs)
+
+    def _start(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the program in its turn. No trace is active, and no argument can change."""
+        if rerun.active:
+            return self._function(*args, **kwargs)
         queue, placements = current.queue, self._placements
         try:
             queue.starting = placements

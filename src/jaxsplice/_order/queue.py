@@ -5,7 +5,6 @@ them: a program first waits for its thread's earlier ones, unless all are on the
 which runs the programs of one thread in order by itself.
 """
 
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -58,11 +57,15 @@ class Queue:
         while self.running:
             self._retire_oldest()
 
-    def drain(self) -> None:
-        """Waits for every program, but leaves their failures for the queue's own thread."""
-        for done in self.running.copy():
-            with contextlib.suppress(Exception):
+    def drain(self) -> list[Exception]:
+        """Waits for every program, and gives the failures. They stay for the queue's thread."""
+        running, failures = self.running.copy(), self.failures.copy()
+        for done in running:
+            try:
                 done.block_until_ready()
+            except Exception as error:
+                failures.append(error.with_traceback(None))
+        return failures
 
     def raise_failure(self) -> None:
         """Raises the first failure, once, with any later ones as notes."""
@@ -131,6 +134,15 @@ def finish() -> None:
 def wait_for_all_threads() -> None:
     for queue in all_queues():
         queue.drain()
+
+
+def finish_all() -> list[Exception]:
+    """At exit: waits for every thread's programs, and takes the failures that were never raised."""
+    failures = [failure for queue in all_queues() for failure in queue.drain()]
+    # JAX waits for this thread's programs at exit too, and must not raise the same again.
+    current.queue.wait()
+    current.queue.failures.clear()
+    return failures
 
 
 def forget_all() -> None:

@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.typing import ArrayLike
 
-from jaxsplice._jax import effects, mlir, rules, traces
+from jaxsplice._jax import constructs, effects, mlir, rules, traces
 from jaxsplice._order import queue
 from jaxsplice._order.barrier import Devices
 
@@ -88,7 +88,7 @@ class Sealed:
 
 def _can_seal(closed: ClosedJaxpr) -> bool:
     types = [*map(jax.typeof, closed.consts), *closed.out_avals]
-    only_ours = effects.ORDERED in closed.effects and closed.effects <= effects.ALL
+    only_ours = effects.ORDERED in closed.effects and not effects.foreign(closed.effects)
     return only_ours and all(map(rules.is_plain_array, types))
 
 
@@ -111,5 +111,6 @@ def _lower(
     return context.with_new_tokens().lower(program, values)
 
 
+constructs.EXEMPT.add(_sealed_p)
 rules.declare_low(_sealed_p)
 mlir.define_lowering(_sealed_p, _lower, for_each_placement=True)

@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jaxsplice import _runtime
 from jaxsplice._core.masks import parts
 from jaxsplice._errors import Error
-from jaxsplice._jax import effects, mlir, rules
+from jaxsplice._jax import dispatch, effects, mlir, rules
 from jaxsplice._kernels import cuda, python
 from jaxsplice._kernels.kernel import Access, Target
 from jaxsplice._kernels.views import Describer
@@ -45,6 +45,7 @@ class Tap:
     function: Callable[..., object]  # Takes the values as a flat list of NumPy arrays.
     value_count: int
     after_count: int
+    writes: bool = True  # False for a check of our own, which may run more often than it is called.
 
     def __call__(self, *values: np.ndarray) -> None:
         """Fires. Being callable also makes JAX's caches hold a tap weakly."""
@@ -65,6 +66,8 @@ class Tap:
 @_tap_p.def_impl
 def _fire(*operands: Array, tap: Tap) -> Sequence[Array]:
     values, _, through = tap.split_operands(operands)
+    if dispatch.rerun.active:  # It has fired, and jax_debug_nans is only looking for a NaN's cause.
+        return through
     queue.finish()
     jax.block_until_ready(operands)
     tap(*map(_on_host, values))
@@ -82,7 +85,7 @@ def _on_host(array: Array) -> np.ndarray:
 def _abstract_eval(
     *operands: ShapedArray, tap: Tap
 ) -> tuple[Sequence[ShapedArray], frozenset[Effect]]:
-    return tap.split_operands(operands).through, effects.ALL
+    return tap.split_operands(operands).through, effects.of_call(tap.title, writes=tap.writes)
 
 
 def _batch(

@@ -16,8 +16,9 @@ from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops import placement
 from jaxsplice._ops.op import Op
 from jaxsplice._order import queue
-from jaxsplice._resources import lifetime, per_device
-from jaxsplice._resources.lifetime import ID_DTYPE, ID_SHAPE, Instance, Record
+from jaxsplice._resources import lifetime, per_device, reachability
+from jaxsplice._resources.ids import ID_DTYPE, ID_SHAPE, new_id
+from jaxsplice._resources.lifetime import Instance, Record
 
 _BUILT_IN = ("adopt", "close", "per_device", "unwrap")
 
@@ -34,23 +35,21 @@ class HandleType:
     def wrap(self, leaf: Array | np.ndarray) -> "Handle":
         handle = object.__new__(self.cls)
         handle._receiver, handle._leaf, handle._record = self, leaf, None
-        if traces.is_concrete(leaf):
-            lifetime.returned_handles.add(handle)
-        elif isinstance(leaf, np.ndarray) and leaf.shape == ID_SHAPE:
+        if isinstance(leaf, np.ndarray) and leaf.shape == ID_SHAPE:
             handle._record = lifetime.find(leaf)
             if handle._record is not None:
                 handle._record.hold(leaf)
         return handle
 
     def lowered(self, context: mlir.Context) -> None:
-        lifetime.Constants.watch(context)
+        reachability.watch_constants(context)
 
     def __repr__(self) -> str:
         parts = [f"{name}={size}" for name, size in self.sizes.items()]
         return ", ".join(parts + [f"per {name!r}" for name, _ in self.mesh_axes])
 
 
-class Handle:
+class Handle(reachability.Holder):
     """The base of resource classes. An instance is a pytree whose one leaf is its object's id."""
 
     __slots__ = ("__weakref__", "_leaf", "_receiver", "_record")
@@ -97,7 +96,7 @@ class Handle:
 
     @classmethod
     def _register(cls, instance: Instance, sizes: Mapping[str, int]) -> Self:
-        receiver, identity = cls._receiver_for(sizes), lifetime.new_id()
+        receiver, identity = cls._receiver_for(sizes), new_id()
         _, leaf = lifetime.add(identity, receiver.type, {identity: instance})
         return cast(Self, receiver.wrap(leaf))
 
@@ -131,7 +130,7 @@ class Handle:
         instances, sizes = per_device.construct_all(
             title, devices.values(), lambda: cls._construct(args, kwargs)
         )
-        receiver, base = cls._receiver_for(sizes, axes), lifetime.new_id()
+        receiver, base = cls._receiver_for(sizes, axes), new_id()
         ids = [placement.id_at(base, index) for index in devices]
         _, leaf = lifetime.add(base, receiver.type, dict(zip(ids, instances, strict=True)))
         return cast(Self, receiver.wrap(leaf))
@@ -159,6 +158,9 @@ class Handle:
         if values[0] is None:
             raise Error(f"{name} is a C++ object with no Python object to unwrap; call its methods")
         return values if self._receiver.mesh_axes else values[0]
+
+    def _held(self) -> tuple[object, str]:
+        return self._leaf, self._receiver.type
 
     def __enter__(self) -> Self:
         return self
@@ -216,7 +218,20 @@ class Method(Op):
                 )
         elif record.closed:
             raise _closed(self.__qualname__)
+        elif not traces.at_top_level():
+            record.escaped = True
         return instance._receiver, args[1:], (leaf,)
+
+
+def _flatten(handle: Handle) -> tuple[tuple[object], HandleType]:
+    if handle._record is not None:
+        handle._record.escaped = True
+    return (handle._leaf,), handle._receiver
+
+
+def _flatten_with_keys(handle: Handle) -> tuple[list[tuple[object, object]], HandleType]:
+    (leaf,), receiver = _flatten(handle)
+    return [(jax.tree_util.GetAttrKey("id"), leaf)], receiver
 
 
 def _closed(title: str) -> Error:
@@ -242,8 +257,8 @@ def handle_class(
         each._owner = cls
     jax.tree_util.register_pytree_with_keys(
         cls,
-        lambda handle: (((jax.tree_util.GetAttrKey("id"), handle._leaf),), handle._receiver),
+        _flatten_with_keys,
         lambda receiver, leaves: receiver.wrap(*leaves),
-        lambda handle: ((handle._leaf,), handle._receiver),
+        _flatten,
     )
     return cls

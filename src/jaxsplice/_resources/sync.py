@@ -1,6 +1,8 @@
 """`js.sync`, and what happens at exit."""
 
 import atexit
+import sys
+import traceback
 
 from jaxsplice import _runtime
 from jaxsplice._kernels import cuda
@@ -34,8 +36,14 @@ def sync() -> None:
 @atexit.register
 def _finish() -> None:
     try:
-        queue.current.queue.wait()
+        failures = queue.finish_all()
         lifetime.free_all()
-        queue.current.queue.raise_failure()
     finally:
         _runtime.close_interpreter()
+    if failures:
+        _runtime.fail_at_exit()
+        print(
+            "jaxsplice: a method call or tap failed, and no js.sync() raised it:", file=sys.stderr
+        )
+        for failure in failures:
+            traceback.print_exception(failure)

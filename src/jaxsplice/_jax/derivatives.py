@@ -1,50 +1,71 @@
-"""Patches that keep JAX's derivatives of loops from moving or repeating ordered calls.
+"""Patches that keep JAX's derivatives from moving, repeating or dropping ordered calls.
 
-Left alone, JAX hoists loop-invariant calls out of a scan, effects and all, so that three writes
-become one. It also runs a while_loop twice. Loops without our effect keep JAX's own rules.
+Left alone, JAX runs a while_loop twice, and jax.checkpoint hoists calls out of a scan. Some
+versions of checkpoint repeat or drop a call. Code without our effect keeps JAX's own rules.
 """
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from itertools import compress
 from typing import Any, NoReturn
 
 import jax
 from jax import Array
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
+from jax.extend.core import Effect, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.lax import scan_p, while_p
 
 from jaxsplice._errors import Error
 from jaxsplice._jax import rules
-from jaxsplice._jax.effects import ORDERED
+from jaxsplice._jax.effects import ORDERED, calls_in
 from jaxsplice._jax.features import ORDER
 from jaxsplice._jax.rules import Policy
 
-_loops = ORDER.find("jax._src.lax.control_flow.loops:")
-_hoist = ORDER.find("jax._src.lax.control_flow.loops:_scan_known_hoisting")
 # Splits a jaxpr into its known and unknown parts.
 _split_jaxpr = ORDER.find("jax._src.interpreters.partial_eval:partial_eval_jaxpr_nounits")
 
 
-def patch_loops() -> None:
+_dead_code_rules = ORDER.find("jax._src.interpreters.partial_eval:dce_rules")
+_checkpoint_p = ORDER.find("jax._src.ad_checkpoint:remat_p")
+_NewCheckpoint = ORDER.find("jax._src.ad_checkpoint:RematTraced")
+
+
+def patch_derivatives() -> None:
     ORDER.require()
-    _patch_hoisting()
     _patch_checkpoint(scan_p, _split_scan)
-    _patch_checkpoint(while_p, _refuse_while)
+    _patch_checkpoint(while_p, lambda policy, unknown, eqn: _refuse_while(eqn.effects))
     _patch_while()
+    _patch_unused_checkpoint()
+    _patch_new_checkpoint()
 
 
-def _patch_hoisting() -> None:
-    known = (["num_res"], ["num_ures", "num_sres"])
-    if list(inspect.signature(_hoist).parameters)[2:] not in known:
-        raise TypeError("what it takes and returns may have changed")
+def _patch_unused_checkpoint() -> None:
+    """JAX 0.10 drops a checkpoint that uses no array, whatever effects it has."""
+    own = _dead_code_rules[_checkpoint_p]
 
-    def hoist(body: ClosedJaxpr, constants: Sequence[Array], residuals: int, *rest: int) -> object:
-        if ORDERED in body.effects:
-            return body, constants, [False] * residuals, []
-        return _hoist(body, constants, residuals, *rest)
+    def rule(*args: Any) -> tuple[Sequence[bool], JaxprEqn | None]:
+        eqn, (used, kept) = args[-1], own(*args)
+        if kept is None and ORDERED in eqn.effects:
+            return [True] * len(eqn.invars), eqn
+        return used, kept
 
-    _loops._scan_known_hoisting = hoist
+    _dead_code_rules[_checkpoint_p] = rule
+
+
+def _patch_new_checkpoint() -> None:
+    """The checkpoint of `jax_remat3` computes everything again, so ours use the earlier one."""
+    own = _NewCheckpoint.__call__
+
+    def call(checkpoint: Any, *operands: Array) -> Sequence[Array]:
+        if ORDERED not in checkpoint.jaxpr.effects:
+            return own(checkpoint, *operands)
+        return _checkpoint_p.bind(
+            *operands,
+            jaxpr=checkpoint.jaxpr.jaxpr,
+            prevent_cse=getattr(checkpoint, "prevent_cse", True),
+            differentiated=False,
+            policy=checkpoint.policy,
+        )
+
+    _NewCheckpoint.__call__ = call
 
 
 def _patch_checkpoint(
@@ -89,15 +110,15 @@ def _patch_while() -> None:
     def rule(trace: object, *tracers: Array, **params: Any) -> object:
         effects = params["cond_jaxpr"].effects | params["body_jaxpr"].effects
         if ORDERED in effects and len(set(rules.PartialEval(trace, tracers).unknown)) > 1:
-            _refuse_while()
+            _refuse_while(effects)
         return own(trace, *tracers, **params)
 
     rules.partial_eval_rules[while_p] = rule
 
 
-def _refuse_while(*_: object) -> NoReturn:
+def _refuse_while(effects: Set[Effect]) -> NoReturn:
     raise Error(
-        "a while_loop that calls a resource or a tap cannot be linearized or differentiated in"
-        " reverse, because JAX would run it twice. Use lax.scan, or pass the loop's inputs through"
-        " jax.lax.stop_gradient"
+        f"{calls_in(effects)}: a while_loop that calls a resource or a tap cannot be linearized or"
+        " differentiated in reverse, because JAX would run it twice. Use lax.scan, or pass the"
+        " loop's inputs through jax.lax.stop_gradient"
     )

@@ -1,0 +1,81 @@
+"""A patch that keeps ordered calls inside a scan that is differentiated.
+
+JAX moves whatever does not depend on the iteration out of such a loop, effects and all, so three
+writes would become one. While it does that, each ordered call is disguised as a primitive that
+always stays. So the pure work around it is hoisted as usual.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core.primitives import jit_p
+
+from jaxsplice._jax import effects, rules
+from jaxsplice._jax.features import ORDER
+
+_loops = ORDER.find("jax._src.lax.control_flow.loops:")
+_hoist = ORDER.find("jax._src.lax.control_flow.loops:_scan_known_hoisting")
+ORDER.expect("jax._src.interpreters.partial_eval:JaxprTrace", "instantiate_const", "new_const")
+
+
+def patch_hoisting() -> None:
+    ORDER.require()
+    known = (["num_res"], ["num_ures", "num_sres"])
+    if list(inspect.signature(_hoist).parameters)[2:] not in known:
+        raise TypeError("what it takes and returns may have changed")
+
+    def hoist(body: ClosedJaxpr, constants: Sequence[Array], residuals: int, *rest: int) -> object:
+        if effects.ORDERED not in body.effects:
+            return _hoist(body, constants, residuals, *rest)
+        if effects.foreign(body.effects):  # It may be tied to an operand, as a reference's is.
+            return body, constants, [False] * residuals, []
+        inside, *outside = _hoist(_rewritten(body, _pinned), constants, residuals, *rest)
+        return _rewritten(inside, _unpinned), *outside
+
+    _loops._scan_known_hoisting = hoist
+    rules.partial_eval_rules[_pinned_p] = _stay
+
+
+def _rewritten(closed: ClosedJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> ClosedJaxpr:
+    """Changes each equation that has our effect. It looks inside a jit, which JAX can split."""
+
+    def visit(eqn: JaxprEqn) -> JaxprEqn:
+        if effects.ORDERED not in eqn.effects:
+            return eqn
+        if eqn.primitive is not jit_p:
+            return change(eqn)
+        return eqn.replace(params={**eqn.params, "jaxpr": _rewritten(eqn.params["jaxpr"], change)})
+
+    return ClosedJaxpr(closed.jaxpr.replace(eqns=list(map(visit, closed.eqns))), closed.consts)
+
+
+@dataclass(frozen=True, eq=False)
+class _Pinned:
+    eqn: JaxprEqn
+
+
+_pinned_p = Primitive("jaxsplice_pinned")
+_pinned_p.multiple_results = True
+_pinned_p.def_effectful_abstract_eval(
+    lambda *_, pinned: ([var.aval for var in pinned.eqn.outvars], pinned.eqn.effects)
+)
+
+
+def _pinned(eqn: JaxprEqn) -> JaxprEqn:
+    return eqn.replace(primitive=_pinned_p, params={"pinned": _Pinned(eqn)})
+
+
+def _stay(trace: Any, *operands: Array, pinned: _Pinned) -> Sequence[Array]:
+    """Adds an operand that is not known yet, since JAX runs at once a primitive that has none."""
+    anchor = trace.instantiate_const(trace.new_const(np.False_))
+    return rules.PartialEval(trace, operands).stage(_pinned_p, [anchor, *operands], pinned=pinned)
+
+
+def _unpinned(eqn: JaxprEqn) -> JaxprEqn:
+    original, (_anchor, *operands) = eqn.params["pinned"].eqn, eqn.invars
+    return original.replace(invars=operands, outvars=eqn.outvars)

@@ -1,0 +1,159 @@
+"""Finds which ids something can still reach: an array of JAX's or NumPy's, or a program.
+
+When in doubt it counts an id as reachable, which only delays freeing its object.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeGuard
+
+import numpy as np
+from jax import Array
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
+
+from jaxsplice import _runtime
+from jaxsplice._jax import backends, mlir, traces
+from jaxsplice._resources.ids import ID_DTYPE, Id, could_hold_ids, ids_in, words_in_proto
+
+
+class Holder:
+    """The base of handles. It tells which type of object a donated array stood for."""
+
+    __slots__ = ()
+
+    def _held(self) -> tuple[object, str]:
+        """The leaf, and the type of its object."""
+        raise NotImplementedError
+
+
+def unreachable(suspects: Mapping[Id, str], alive: Collection[Id]) -> set[Id]:
+    """Those of the suspects that nothing holds. Each comes with its type; `alive` has every id."""
+    left = set(suspects)
+    heap, stale = _look()
+    arrays = {id(each): each for each in [*heap, *backends.live_arrays()]}
+    candidates = [each for key, each in arrays.items() if key not in stale and _may_hold(each)]
+    doubtful = []
+    for array in sorted(candidates, key=lambda each: each.size):
+        if not left:
+            return left
+        left -= _read(array, left)
+        if _was_deleted(array):
+            doubtful.append(array)
+    for program in _programs(alive) if left else ():
+        left -= program.ids
+    types = _types_of(doubtful, (each for each in heap if isinstance(each, Holder)))
+    return set() if None in types else {each for each in left if suspects[each] not in types}
+
+
+_deleted: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+
+def _look(*, again: bool = True) -> tuple[list[object], set[int]]:
+    """The arrays and handles at one instant, and the ids of the arrays that no longer matter.
+
+    While a call is donating an array, its content is in no array at all. So a deleted array stops
+    mattering only if it was deleted before that instant, and no call was using it then.
+    """
+    before = dict(_deleted)
+    heap = _runtime.find_instances((np.ndarray, Array, Holder))
+    _deleted.update({id(each): each for each, _ in heap if _was_deleted(each)})
+    if again and set(_deleted) - set(before):
+        return _look(again=False)
+    alone = threading.active_count() == 1
+    return [each for each, _ in heap], {
+        id(each) for each, in_use in heap if id(each) in before and (alone or not in_use)
+    }
+
+
+def _may_hold(value: object) -> TypeGuard[Array | np.ndarray]:
+    if not (isinstance(value, np.ndarray) or traces.is_concrete(value)):
+        return False
+    # An array that another thread is still constructing has no type yet.
+    with contextlib.suppress(AttributeError):
+        return could_hold_ids(value.shape, value.dtype)
+    return False
+
+
+def _was_deleted(value: object) -> bool:
+    return _may_hold(value) and isinstance(value, Array) and backends.is_deleted(value)
+
+
+def _read(array: Array | np.ndarray, wanted: Collection[Id]) -> set[Id]:
+    with contextlib.suppress(Exception):  # Its computation failed, or it was donated.
+        if isinstance(array, np.ndarray) or array.is_fully_addressable:
+            return ids_in(np.asarray(array), wanted)
+        parts = [np.asarray(shard.data).ravel() for shard in array.addressable_shards]
+        return ids_in(np.concatenate(parts), wanted, whole=False)
+    return set()
+
+
+def _types_of(arrays: Iterable[object], handles: Iterable[Holder]) -> set[str | None]:
+    """The types of the objects that these arrays stand for. None is any type."""
+    known = {}
+    for handle in handles:
+        with contextlib.suppress(AttributeError):  # Another thread is still constructing it.
+            leaf, kind = handle._held()
+            known[id(leaf)] = kind
+    return {known.get(id(array)) for array in arrays}
+
+
+class _Constants:
+    """The ids among one program's constants. The program keeps this alive."""
+
+    def __init__(self, module: ir.Module | None = None) -> None:
+        self.module = module  # Until it has been read.
+        self.ids: set[Id] = set()
+
+
+_lowered: weakref.WeakValueDictionary[int, _Constants] = weakref.WeakValueDictionary()
+_compiled: weakref.WeakValueDictionary[int, _Constants] = weakref.WeakValueDictionary()
+
+
+def watch_constants(context: mlir.Context) -> None:
+    """Notes a program with method calls, which holds its constants even before it is compiled."""
+    if not any(isinstance(kept, _Constants) for kept in context.kept_alive):
+        constants = _Constants(context.module)
+        context.keep_alive(constants)
+        _lowered[id(constants)] = constants
+
+
+def _programs(alive: Collection[Id]) -> Iterator[_Constants]:
+    """Each program is read once: it cannot hold the id of an object that was made after it."""
+    for lowered in filter(None, (each() for each in _lowered.valuerefs())):
+        # While a program is being lowered, its jaxpr holds the arrays themselves.
+        if lowered.module is not None and _is_complete(lowered.module):
+            lowered.ids = ids_in(_words_in_module(lowered.module), alive, whole=False)
+            lowered.module = None
+        yield lowered
+    for program in backends.live_executables():
+        if (constants := _compiled.get(id(program))) is None:
+            constants = _Constants()
+            # XLA may have taken a constant apart, so any one word counts.
+            constants.ids = ids_in(words_in_proto(backends.serialized(program)), alive, whole=False)
+            program.keep_alive(constants)
+            _compiled[id(program)] = constants
+        yield constants
+
+
+def _is_complete(module: ir.Module) -> bool:
+    """Whether the program's main function has been emitted up to its return."""
+    functions = (each for each in module.body if isinstance(each, func.FuncOp))
+    main = next(each for each in functions if each.name.value == "main")
+    return any(isinstance(each, func.ReturnOp) for each in main.entry_block)
+
+
+def _words_in_module(module: ir.Module) -> np.ndarray:
+    values = []
+
+    def visit(operation: ir.Operation) -> ir.WalkResult:
+        # The type is checked first, because Python cannot read a complex constant.
+        if operation.name == "stablehlo.constant" and str(operation.result.type).endswith("ui32>"):
+            values.append(operation.attributes["value"])
+        return ir.WalkResult.ADVANCE
+
+    module.operation.walk(visit)
+    words = [np.array(ir.DenseElementsAttr(value)).ravel() for value in values]
+    return np.concatenate([np.empty(0, ID_DTYPE), *words])

@@ -1,0 +1,227 @@
+"""An object lives exactly as long as something can reach it."""
+
+import gc
+import threading
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from resources import library, pushed
+from support import FAILURE, run_python
+
+import jaxsplice as js
+
+
+@pytest.fixture
+def alive():
+    """How many more C++ objects there are than at the start, once the unreachable are freed."""
+
+    def count():
+        for _ in range(2):
+            gc.collect()
+            js.sync()
+        made, freed = library().counts(0)
+        return int(made - freed)
+
+    start = count()
+    return lambda: count() - start
+
+
+def test_rebinding_keeps_the_object(alive, jit):
+    step = jit(lambda store: (store.push(1), store)[1], donate_argnums=0)
+    store = library().Store()
+    for _ in range(3):
+        store = step(store)
+        assert alive() == 1
+    leaves, tree = jax.tree.flatten(store)
+    del store
+    assert alive() == 1
+    store = jax.device_get(tree.unflatten(leaves))
+    del leaves
+    assert alive() == 1
+    assert store.peek() == pushed(1, 1, 1)
+    del store
+    assert alive() == 0
+
+
+def test_a_compiled_program_keeps_what_it_closed_over(alive, jit):
+    def compiled():
+        first, second = library().Store(), library().Store()
+        bump = jax.jit(lambda store, x: (store.push(x), store.peek())[1])
+        return jit(lambda x: bump(first, x) + bump(second, x)).lower(0).compile()
+
+    program = compiled()
+    assert alive() == 2
+    assert program(3) == 2 * pushed(3)
+    del program
+    assert alive() == 0
+
+
+def test_dropping_an_object_with_work_queued_by_another_thread(alive):
+    late = jax.jit(lambda x: jnp.int32(jnp.linalg.matrix_power(x, 2**12)[0, 0]))
+    work = js.jit(lambda store, x: (store.slow_push(x), store.slow_push(x), store.peek())[2])
+    results = []
+    thread = threading.Thread(
+        target=lambda: results.append(work(library().Store(), late(jnp.eye(200))))
+    )
+    thread.start()
+    thread.join()
+    assert alive() == 0
+    assert results[0] == pushed(1, 1)
+
+
+def test_a_handle_that_another_thread_keeps_donating_survives_sweeps(jit):
+    step = jit(lambda store: (store.push(1), store)[1], donate_argnums=0)
+    results = []
+
+    def train():
+        store = library().Store()
+        for _ in range(500):
+            store = step(store)
+        results.append(store.peek())
+
+    thread = threading.Thread(target=train)
+    thread.start()
+    while thread.is_alive():
+        js.sync()
+    assert results == [pushed(*[1] * 500)]
+
+
+def test_ten_thousand_objects_need_no_call_to_be_freed(alive):
+    lib, most = library(), 0
+    for i in range(10_000):
+        lib.Store().push(1)
+        if i % 1000 == 0:
+            made, freed = lib.counts(0)
+            most = max(most, made - freed)
+    assert most < 200
+    assert alive() == 0
+
+
+def test_close_is_in_order_once_and_final(alive):
+    with library().Store() as store:
+        store.slow_push(1)
+        result, returned = store.peek(), jax.jit(lambda s: s)(store)
+    store.close()
+    assert (result, alive()) == (pushed(1), 0)
+    with pytest.raises(js.Error, match=r"Store\.peek: the object is closed"):
+        store.peek()
+    with pytest.raises(FAILURE, match=r"Store\.push: .*closed"):
+        returned.push(1)
+        js.sync()
+
+
+def test_a_python_close_runs_once_when_freed_or_at_exit():
+    printed = run_python("""
+        import gc, time
+        @js.resource
+        class Log:
+            def __init__(self, name): self.name, self.lines = name, 0
+            @js.method("(x: f32)")
+            def write(self, x): time.sleep(0.05); self.lines += 1
+            def close(self): print(self.name, self.lines)
+        closed, dropped, left = logs = [Log(name) for name in ("closed", "dropped", "left")]
+        with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+            closed.write(1.0); closed.close(); closed.close()
+        dropped.write(1.0); del dropped, logs; gc.collect(); js.sync()
+        left.write(jnp.ones((500, 500)).dot(jnp.ones((500, 3)))[0])
+    """)
+    assert printed.split() == ["closed", "1", "dropped", "1", "left", "3"]
+
+
+def over_devices(leaf):
+    mesh = jax.sharding.Mesh(jax.devices(), "x")
+    return jax.device_put(leaf, jax.NamedSharding(mesh, jax.P("x")))
+
+
+def as_constant(leaf):
+    return jax.jit(lambda: jnp.asarray(leaf)).lower().compile()
+
+
+def as_stacked_constant(leaf):
+    stack = np.stack([leaf] * 3)
+    return jax.jit(lambda i: jnp.asarray(stack)[i]).lower(0).compile()
+
+
+def as_residual(leaf):
+    marked = jax.custom_vjp(lambda x: x)
+    marked.defvjp(lambda x: (x, jnp.array(leaf)), lambda _, g: (g,))
+    return jax.device_get(jax.tree.leaves(jax.vjp(marked, 1.0)[1]))
+
+
+# How to hide a handle's leaf, and how to get it back.
+HIDINGS = {
+    "sharded": (over_devices, lambda kept: kept),
+    "a long stack": (
+        lambda leaf: jnp.zeros((70_000, 4), "uint32").at[-1].set(leaf),
+        lambda k: k[-1],
+    ),
+    "the last axis": (lambda leaf: jnp.stack([leaf] * 3, axis=-1), lambda kept: kept[:, 1]),
+    "joined": (lambda leaf: jnp.concatenate([0 * leaf, leaf]), lambda kept: kept[4:]),
+    "NumPy": (np.array, lambda kept: kept),
+    "a stack in NumPy": (lambda leaf: {"all": np.stack([leaf] * 2)}, lambda kept: kept["all"][1]),
+    "a residual in NumPy": (as_residual, lambda kept: kept[0]),
+    "a constant": (as_constant, lambda kept: kept()),
+    "a stacked constant": (as_stacked_constant, lambda kept: kept(1)),
+}
+
+
+@pytest.mark.parametrize("hiding", HIDINGS)
+def test_a_copy_of_the_leaf_keeps_the_object(alive, hiding):
+    hide, find = HIDINGS[hiding]
+    store = library().Store()
+    store.push(5)
+    (leaf,), tree = jax.tree.flatten(store)
+    kept = hide(leaf)
+    del store, leaf
+    jax.clear_caches()
+    assert alive() == 1
+    assert tree.unflatten([find(kept)]).peek() == pushed(5)
+    del kept
+    jax.clear_caches()
+    assert alive() == 0
+
+
+def test_a_donated_array_does_not_stop_collection(alive):
+    step, done = jax.jit(lambda x: x, donate_argnums=0), threading.Event()
+    stale = jax.tree.map(jnp.array, library().Store()), jnp.zeros(4, "uint32")
+    current = step(stale)
+    idle = threading.Thread(target=done.wait)
+    idle.start()
+    try:
+        for _ in range(5):
+            step(library().Store())
+        assert alive() == 1
+        assert current[0].peek() == 0
+    finally:
+        done.set()
+        idle.join()
+
+
+@pytest.mark.parametrize("end", ["close", "drop"])
+def test_work_queued_by_a_thread_that_has_ended_comes_first(end, jit):
+    log = []
+
+    @js.resource
+    class Slow:
+        @js.method("(x: f32)")
+        def write(self, x):
+            time.sleep(0.2)
+            log.append("write")
+
+        def close(self):
+            log.append("close")
+
+    # XLA runs a cheap program on the caller's thread. A matrix product sends it to one of its own.
+    work, slow = jit(lambda slow, m: slow.write((m @ m)[0, 0])), Slow()
+    thread = threading.Thread(target=work, args=(slow, jnp.eye(200)))
+    thread.start()
+    thread.join()
+    if end == "close":
+        slow.close()
+    del slow, thread
+    gc.collect()
+    js.sync()
+    assert log == ["write", "close"]
