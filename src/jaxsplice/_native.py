@@ -44,8 +44,9 @@ class Library:
                 access = Access.READ if binary.is_const(index) else Access.WRITE
             kernel = NativeKernel(signature, access=access, lock_name=code.lock_name)
             if binary and not on_gpu:
-                addresses = binary.addresses(index)
-                kernel.entries["cpu"] = CpuEntry.in_library(kernel, binary.keys, addresses)
+                kernel.entries["cpu"] = CpuEntry.in_library(
+                    kernel, binary.keys, binary.addresses(index), binary.infallible_variants(index)
+                )
             if code.device:
                 kernel.entries["cuda"] = CudaEntry(kernel, code.device)
             self.__kernels[signature.title] = kernel

@@ -1,7 +1,7 @@
 """Compiled functions as kernels, and their code for the CPU."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Protocol
 
 from jaxsplice import _runtime
@@ -52,6 +52,12 @@ class NativeKernel(Kernel):
             found.handler, found.key, encode_statics(statics), found.registration
         )
 
+    def can_fail(self, variant: Variant, platform: str) -> bool:
+        entry = self.entries.get(platform)
+        # A method fails when its object is closed, whatever its code does.
+        is_plain = self.access is Access.NONE
+        return not (is_plain and isinstance(entry, CpuEntry) and variant in entry.infallible)
+
 
 # A library is never unloaded, and an exported program may call it after its ops are dropped.
 _registrations: dict[str, object] = {}
@@ -61,15 +67,20 @@ _registering = threading.Lock()
 class CpuEntry:
     """A function's code for the CPU, registered with the runtime."""
 
-    def __init__(self, targets: Mapping[Variant, Target]) -> None:
+    def __init__(self, targets: Mapping[Variant, Target], infallible: Collection[Variant]) -> None:
         self._targets = targets
+        self.infallible = infallible  # The variants that cannot throw.
 
     def target(self, variant: Variant) -> Target | None:
         return self._targets.get(variant)
 
     @classmethod
     def in_library(
-        cls, kernel: NativeKernel, keys: Sequence[str], addresses: Mapping[Variant, int]
+        cls,
+        kernel: NativeKernel,
+        keys: Sequence[str],
+        addresses: Mapping[Variant, int],
+        infallible: Collection[Variant],
     ) -> "CpuEntry":
         """Registers a function for good, under each of its library's keys.
 
@@ -85,14 +96,17 @@ class CpuEntry:
                     for name in new:
                         _registrations[name] = _runtime.add_native(name, layout, address, 0, lock)
             targets[variant] = Target(handlers.CPU, names[0])
-        return cls(targets)
+        return cls(targets, infallible)
 
     @classmethod
     def with_data(cls, kernel: NativeKernel, key: str, address: int, data: int) -> "CpuEntry":
-        """Registers a function that gets `data` as `JsCall.data`, for as long as it is in use."""
+        """Registers a function that gets `data` as `JsCall.data`, for as long as it is in use.
+
+        That is the caller of a C function, and C does not throw.
+        """
         name = unique_key(_name(key, kernel, ()))
         found = _runtime.add_native(name, kernel.layout(()), address, data, kernel.lock_name or "")
-        return cls({(): Target(handlers.CPU, name, registration=found)})
+        return cls({(): Target(handlers.CPU, name, registration=found)}, infallible=[()])
 
 
 def _name(library_key: str, kernel: NativeKernel, variant: Variant) -> str:

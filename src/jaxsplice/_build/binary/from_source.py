@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+from jaxsplice._build.binary import notes
 from jaxsplice._build.binary.keys import Identity, key_of
 from jaxsplice._build.binary.loader import Binary, open_library, warn_if_stale
 from jaxsplice._build.cache import store
@@ -46,4 +47,9 @@ def identify(request: Request, built: plan.Built) -> Identity:
 def _load(request: Request, built: plan.Built) -> Binary:
     warn_if_stale(built.shared)
     identity = identify(request, built)
-    return open_library(built.product.path, identity, request.declared, built.shared)
+    try:
+        infallible = notes.infallible([built.product.path.read_bytes()])
+    except OSError as error:
+        raise BuildError(f"{request.declared.title}: cannot read its build: {error}") from None
+    binary = open_library(built.product.path, identity, request.declared, built.shared)
+    return dataclasses.replace(binary, infallible=infallible)

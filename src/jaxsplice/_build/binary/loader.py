@@ -26,6 +26,7 @@ class Binary:
     identity: Identity
     declared: Declarations
     handle: ctypes.CDLL
+    infallible: frozenset[str] = frozenset()  # The entry points that cannot fail.
 
     @property
     def keys(self) -> list[str]:
@@ -38,6 +39,10 @@ class Binary:
     def addresses(self, kernel: int) -> dict[Variant, int]:
         variants = self.declared.kernels[kernel].variants()
         return {each: self.address(glue.kernel_symbol(kernel, each)) for each in variants}
+
+    def infallible_variants(self, kernel: int) -> set[Variant]:
+        variants = self.declared.kernels[kernel].variants()
+        return {each for each in variants if glue.kernel_symbol(kernel, each) in self.infallible}
 
     def is_const(self, kernel: int) -> bool:
         variants = self.declared.kernels[kernel].variants()

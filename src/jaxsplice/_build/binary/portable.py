@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from jaxsplice._build.binary import from_source, loader
+from jaxsplice._build.binary import from_source, loader, notes
 from jaxsplice._build.binary.archive import Archive, Build
 from jaxsplice._build.binary.keys import Identity, key_of
 from jaxsplice._build.cache import store
@@ -143,4 +143,6 @@ def unpack(saved: Archive, path: Path) -> loader.Binary:
     folders = search.local_folders([path.parent.absolute()]) if saved.shared else []
     # A file with no digest has a key that was made from its machine code.
     identity = Identity(saved.key, saved.digest or saved.key)
-    return loader.open_bytes(build.code, identity, declared, find_shared(saved.shared, folders))
+    binary = loader.open_bytes(build.code, identity, declared, find_shared(saved.shared, folders))
+    infallible = notes.infallible(each.code for each in saved.builds)
+    return dataclasses.replace(binary, infallible=infallible)

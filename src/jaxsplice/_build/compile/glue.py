@@ -161,7 +161,8 @@ def kernel_lines(
         yield f"JS_MEMBER(js_member_{index}, {signature.name});"
         head = f"Method<js_free_{index}, js_member_{index}, ::{signature.owner}"
     else:
-        yield f"JS_FUNCTION(js_free_{index}, ::{signature.name});"
+        # Clang infers that a function cannot throw only if no other file can define it too.
+        yield f"namespace {{ JS_FUNCTION(js_free_{index}, ::{signature.name}); }}"
         head = f"Function<js_free_{index}"
     for number, variant in enumerate(signature.variants()):
         symbol = kernel_symbol(index, variant)

@@ -68,6 +68,8 @@ typedef struct JsBatch {
 } JsBatch;
 
 // Runs `count` items. Returns 0, or calls `fail` and returns non-zero. Never throws.
+// JS_ITEM_FAILED + i says that item i of the run failed, and any lower value names no item.
+#define JS_ITEM_FAILED 2
 typedef int (*JsKernel)(JsCall*);
 
 #ifdef __cplusplus

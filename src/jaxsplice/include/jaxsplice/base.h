@@ -23,6 +23,10 @@
 
 #define JS_INLINE JS_KERNEL inline __attribute__((always_inline))
 
+// Leaves a note in the library's file, unless the compiler removes this statement as unreachable.
+#define JS_NOTE(text) \
+  __asm__ volatile(".pushsection .jaxsplice\n.ascii \"<jaxsplice " text ">\"\n.popsection")
+
 namespace js {
 
 // What these headers throw. It holds its own text, since <stdexcept> is slow to compile.

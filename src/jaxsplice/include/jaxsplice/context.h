@@ -37,11 +37,26 @@ class ScratchScope {
   Mark outer_;
 };
 
+// Set while this thread is in a noexcept kernel, with no frame of the runtime in between.
+struct Escape;
+inline thread_local Escape* escape = nullptr;
+
+class EscapeScope {
+ public:
+  explicit EscapeScope(Escape* inner) : outer_(escape) { escape = inner; }
+  EscapeScope(const EscapeScope&) = delete;
+  ~EscapeScope() { escape = outer_; }
+
+ private:
+  Escape* const outer_;
+};
+
 // Carries a loop's body to other threads, and its first exception back.
 template <class Body>
 struct ParallelLoop {
   static int run(void* closure, int64_t begin, int64_t end) noexcept {
     auto& loop = *static_cast<ParallelLoop*>(closure);
+    const EscapeScope no_escape(nullptr);  // Other threads are still using the caller's stack.
     try {
       ScratchScope scope(loop.raw);
       if constexpr (std::is_invocable_v<Body&, int64_t, int64_t>) {
@@ -130,6 +145,7 @@ class Context {
   // Uninitialised memory on the call's device, aligned to 64 bytes. It lasts to the end of the
   // item, or of the parallel_for body that took it.
   void* scratch(size_t bytes) const {
+    JS_NOTE("takes scratch");
     if (detail::scratch_mark == detail::Mark::kUnused) {
       detail::scratch_mark = static_cast<detail::Mark>(raw_->scratch_mark(raw_));
     }

@@ -180,6 +180,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class Callee, class... Params>
 struct Generated {
   static constexpr bool matches = fits<Callee, typename Params::Passed...>();
+  static constexpr bool kPlain = true, kNoexcept = false;
 
   static int call(const JsCall& call) {
     if constexpr (matches) launch(call, *static_cast<const JsBatch*>(call.data));

@@ -2,11 +2,8 @@
 #ifndef JAXSPLICE_LOOP_H_
 #define JAXSPLICE_LOOP_H_
 
-#include <cxxabi.h>
-
-#include <typeinfo>
-
 #include "context.h"
+#include "failure.h"
 #include "match.h"
 #include "parameters.h"
 
@@ -23,37 +20,31 @@
 #define JS_FUNCTION(Wrapper, name)                                             \
   struct Wrapper {                                                             \
     template <class... JsArguments>                                            \
-    JS_FORWARDS static auto js_invoke(JsArguments&&... js_arguments)           \
+    JS_FORWARDS static auto js_invoke(JsArguments&&... js_arguments) noexcept( \
+        noexcept(name(static_cast<JsArguments&&>(js_arguments)...)))           \
         -> decltype(void(name(static_cast<JsArguments&&>(js_arguments)...))) { \
       void(name(static_cast<JsArguments&&>(js_arguments)...));                 \
     }                                                                          \
   }
 
-#define JS_KERNEL_ENTRY(symbol, Kernel)                                    \
-  JS_EXPORT int symbol(JsCall* js_call) { return Kernel::call(*js_call); } \
+// The notes tell whether the kernel can fail. Without an "entry" note it is taken to.
+#ifdef JS_DEBUG
+#define JS_NOTE_ENTRY(symbol)
+#else
+#define JS_NOTE_ENTRY(symbol) JS_NOTE("entry " #symbol)
+#endif
+
+#define JS_KERNEL_ENTRY(symbol, Kernel)                                  \
+  JS_EXPORT int symbol(::JsCall* js_call) {                              \
+    JS_NOTE_ENTRY(symbol);                                               \
+    if (!Kernel::kPlain) JS_NOTE("context " #symbol);                    \
+    const int js_status = Kernel::call(*js_call);                        \
+    if (!Kernel::kNoexcept && js_status != 0) JS_NOTE("fails " #symbol); \
+    return js_status;                                                    \
+  }                                                                      \
   static_assert(Kernel::matches, "the function does not match its signature")
 
 namespace js::detail {
-
-// Reports the exception in flight, by its type's name.
-__attribute__((cold, noinline)) inline int report(JsContext* context) noexcept {
-  const std::type_info* type = abi::__cxa_current_exception_type();
-  const char* mangled = type ? type->name() : "unknown exception";
-  int status = 0;
-  char* demangled = abi::__cxa_demangle(mangled, nullptr, nullptr, &status);
-  const char* name = demangled ? demangled : mangled;
-  try {
-    throw;
-  } catch (const std::exception& error) {
-    context->fail(context, name, error.what());
-  } catch (const char* text) {
-    context->fail(context, name, text ? text : "");
-  } catch (...) {
-    context->fail(context, name, "thrown by the kernel, and not a std::exception");
-  }
-  __builtin_free(demangled);
-  return 1;
-}
 
 struct UsesContext {
   using Passed = Context&;
@@ -62,18 +53,37 @@ struct UsesContext {
   static Held<Context> at(JsContext* raw, int64_t) { return {Context(raw)}; }
 };
 
+// A loop's index. It stays in a register, and is added to `done` when the loop ends or throws.
+struct Counter {
+  __attribute__((always_inline)) ~Counter() { done += i; }
+  int64_t& done;
+  int64_t i = 0;
+};
+
 template <class Callee, class... Params>
-__attribute__((always_inline)) inline void visit_items(const JsCall& call,
+__attribute__((always_inline)) inline void visit_items(const JsCall& call, int64_t& done,
                                                        const typename Params::Cursor... cursors) {
   const int64_t count = call.count;
   if constexpr ((std::is_same_v<Params, UsesContext> || ...)) {
     const ScratchScope scope(call.context);
-    for (int64_t i = 0; i < count; ++i) {
-      Callee::js_invoke(Params::at(cursors, i).get()...);
+    for (Counter at{done}; at.i < count; ++at.i) {
+      Callee::js_invoke(Params::at(cursors, at.i).get()...);
       scope.release();
     }
   } else {
-    for (int64_t i = 0; i < count; ++i) Callee::js_invoke(Params::at(cursors, i).get()...);
+    for (Counter at{done}; at.i < count; ++at.i) {
+      Callee::js_invoke(Params::at(cursors, at.i).get()...);
+    }
+  }
+}
+
+// Clang decides whether a function can throw before it simplifies it, so each loop is simplified
+// in a function like this one, and then inlined.
+template <class Callee, class... Params>
+__attribute__((always_inline)) inline void visit_lanes(int64_t count, int64_t& done,
+                                                       typename Params::Lane... lanes) {
+  for (Counter at{done}; at.i < count; ++at.i) {
+    Callee::js_invoke(Params::at(lanes, at.i).get()...);
   }
 }
 
@@ -99,16 +109,17 @@ struct Start<Param, decltype(void(Param::kIndex))> {
 // Both loops are functions of their own because only parameters are reliably `restrict`, which lets
 // a kernel that sums into an Out keep the sum in a register.
 template <class Callee, class... Params>
-__attribute__((noinline)) void each_item(const JsCall& call,
+__attribute__((noinline)) void each_item(const JsCall& call, int64_t& done,
                                          typename Start<Params>::Pointer... starts) {
-  visit_items<Callee, Params...>(call, Start<Params>::open(call, starts)...);
+  detail::visit_items<Callee, Params...>(call, done, Start<Params>::open(call, starts)...);
 }
 
 // The loop for scalars, which vectorises. A pragma would do too, but would also promise that the
 // kernel has no state, which may be false.
 template <class Callee, class... Params>
-__attribute__((noinline, flatten)) void each_lane(int64_t count, typename Params::Lane... lanes) {
-  for (int64_t i = 0; i < count; ++i) Callee::js_invoke(Params::at(lanes, i).get()...);
+__attribute__((noinline, flatten)) void each_lane(int64_t count, int64_t& done,
+                                                  typename Params::Lane... lanes) {
+  detail::visit_lanes<Callee, Params...>(count, done, lanes...);
 }
 
 // Feeds one parameter to each_lane, a block at a time.
@@ -138,7 +149,7 @@ struct Feed<Strided<const Type>, Block> {
   bool repeats() const { return step == 0; }
   const Type* from(int64_t begin) const { return data + begin * step; }
 
-  __attribute__((noinline)) static Type* repeat(Type value, int64_t count, Type* block) {
+  __attribute__((noinline)) static Type* repeat(Type value, int64_t count, Type* block) noexcept {
     for (int64_t i = 0; i < count; ++i) block[i] = value;
     return block;
   }
@@ -151,11 +162,12 @@ struct Feed<Strided<const Type>, Block> {
 };
 
 template <class Callee, int64_t Block, class... Params>
-void each_block(int64_t count, const Feed<typename Params::Cursor, Block>&... feeds) {
+void each_block(int64_t count, int64_t& done,
+                const Feed<typename Params::Cursor, Block>&... feeds) {
   const int64_t block = (feeds.repeats() || ...) ? Block : count;
   for (int64_t begin = 0; begin < count; begin += block) {
-    each_lane<Callee, Params...>(count - begin < block ? count - begin : block,
-                                 feeds.from(begin)...);
+    detail::each_lane<Callee, Params...>(count - begin < block ? count - begin : block, done,
+                                         feeds.from(begin)...);
   }
 }
 
@@ -164,20 +176,41 @@ inline constexpr bool kHasLane = false;
 template <class Param>
 inline constexpr bool kHasLane<Param, decltype(void(Param::kSplatBytes))> = true;
 
+// This is inlined into the entry point, which can then see whether the handler is ever reached.
 template <class Callee, class... Params>
-int run(const JsCall& call) noexcept {
+__attribute__((always_inline)) inline int run_caught(const JsCall& call) noexcept {
+  int64_t done = 0;
   try {
     if constexpr ((kHasLane<Params> && ...)) {
       // The repeated blocks share the stack and the first-level cache.
       constexpr size_t kBytes = (Params::kSplatBytes + ... + 0);
       constexpr int64_t kBlock = kBytes <= 32 ? 512 : kBytes <= 128 ? 128 : 32;
-      each_block<Callee, kBlock, Params...>(call.count, {Params::open(call), call.count}...);
+      detail::each_block<Callee, kBlock, Params...>(call.count, done,
+                                                    {Params::open(call), call.count}...);
     } else {
-      each_item<Callee, Params...>(call, Start<Params>::of(call)...);
+      detail::each_item<Callee, Params...>(call, done, Start<Params>::of(call)...);
     }
     return 0;
   } catch (...) {
-    return report(call.context);
+    const int unplaced = report(call.context);
+    return done <= INT32_MAX - JS_ITEM_FAILED ? JS_ITEM_FAILED + static_cast<int>(done) : unplaced;
+  }
+}
+
+template <class Void, class Callee, class... Params>
+inline constexpr bool kDeclaredNoexcept = false;
+template <class Callee, class... Params>
+inline constexpr bool kDeclaredNoexcept<
+    std::enable_if_t<noexcept(Callee::js_invoke(std::declval<typename Params::Passed>()...))>,
+    Callee, Params...> = true;
+
+template <class Callee, class... Params>
+__attribute__((always_inline)) inline int run(const JsCall& call) noexcept {
+  if constexpr (kDeclaredNoexcept<void, Callee, Params...>) {
+    const JsKernel loop = [](JsCall* own) { return detail::run_caught<Callee, Params...>(*own); };
+    return detail::run_noexcept(loop, const_cast<JsCall*>(&call));
+  } else {
+    return detail::run_caught<Callee, Params...>(call);
   }
 }
 
@@ -187,9 +220,18 @@ struct Function {
   static constexpr bool kPlain = fits<Callee, typename Params::Passed...>();
   static constexpr bool matches = kPlain || fits<Callee, Context&, typename Params::Passed...>();
 
-  static int call(const JsCall& call) {
-    if constexpr (kPlain) return run<Callee, Params...>(call);
-    if constexpr (!kPlain && matches) return run<Callee, UsesContext, Params...>(call);
+  static constexpr bool declares_noexcept() {
+    if constexpr (kPlain) {
+      return kDeclaredNoexcept<void, Callee, Params...>;
+    } else {
+      return kDeclaredNoexcept<void, Callee, UsesContext, Params...>;
+    }
+  }
+  static constexpr bool kNoexcept = declares_noexcept();
+
+  __attribute__((always_inline)) static int call(const JsCall& call) {
+    if constexpr (kPlain) return detail::run<Callee, Params...>(call);
+    if constexpr (!kPlain && matches) return detail::run<Callee, UsesContext, Params...>(call);
     return 1;
   }
 };

@@ -4,11 +4,12 @@
 
 #include "loop.h"
 
-#define JS_INVOKE_ON_SELF(...)                                                                     \
-  template <class JsClass, class... JsArguments>                                                   \
-  __attribute__((always_inline)) static auto js_invoke(JsClass& js_self, JsArguments&&... js_rest) \
-      -> decltype(void(__VA_ARGS__)) {                                                             \
-    void(__VA_ARGS__);                                                                             \
+#define JS_INVOKE_ON_SELF(...)                                                    \
+  template <class JsClass, class... JsArguments>                                  \
+  __attribute__((always_inline)) static auto js_invoke(                           \
+      JsClass& js_self, JsArguments&&... js_rest) noexcept(noexcept(__VA_ARGS__)) \
+      -> decltype(void(__VA_ARGS__)) {                                            \
+    void(__VA_ARGS__);                                                            \
   }
 
 // Wraps a member function's name in a type, as JS_FUNCTION does for a free one. JsAdapter calls
@@ -21,10 +22,10 @@
     };                                                                           \
   }
 
-#define JS_CLASS_ENTRIES(symbol, Lifetime)                                                    \
-  JS_EXPORT int symbol##_construct(JsCall* js_call) { return Lifetime::construct(*js_call); } \
-  JS_EXPORT int symbol##_destroy(JsCall* js_call) { return Lifetime::destroy(*js_call); }     \
-  JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                          \
+#define JS_CLASS_ENTRIES(symbol, Lifetime)                                                      \
+  JS_EXPORT int symbol##_construct(::JsCall* js_call) { return Lifetime::construct(*js_call); } \
+  JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); }     \
+  JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                            \
   JS_EXPORT const bool symbol##_constructible = Lifetime::exists
 
 namespace js::detail {
@@ -41,11 +42,13 @@ template <class Callee, class Class, class... Params>
 struct MethodOf {
   static constexpr bool kPlain = Function<Bound<Callee, Class>, Params...>::kPlain;
   static constexpr bool matches = Function<Bound<Callee, Class>, Params...>::matches;
+  static constexpr bool kNoexcept = false;  // Any call fails once the object is closed.
   static constexpr bool is_const = std::is_const_v<Class>;
 
   static int call(const JsCall& call) {
-    if constexpr (kPlain) return run<Callee, Self<Class>, Params...>(call);
-    if constexpr (!kPlain && matches) return run<Callee, Self<Class>, UsesContext, Params...>(call);
+    if constexpr (kPlain) return detail::run<Callee, Self<Class>, Params...>(call);
+    if constexpr (!kPlain && matches)
+      return detail::run<Callee, Self<Class>, UsesContext, Params...>(call);
     return 1;
   }
 };

@@ -1,0 +1,83 @@
+// How an exception leaves a kernel: as a report to the runtime, and never as an abort.
+#ifndef JAXSPLICE_FAILURE_H_
+#define JAXSPLICE_FAILURE_H_
+
+#include <cxxabi.h>
+#include <setjmp.h>
+
+#include <typeinfo>
+
+#include "context.h"
+
+namespace js::detail {
+
+// Reports the exception in flight, by its type's name.
+__attribute__((cold, noinline)) inline int report(JsContext* context) noexcept {
+  const std::type_info* type = abi::__cxa_current_exception_type();
+  const char* mangled = type ? type->name() : "unknown exception";
+  int status = 0;
+  char* demangled = abi::__cxa_demangle(mangled, nullptr, nullptr, &status);
+  const char* name = demangled ? demangled : mangled;
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    context->fail(context, name, error.what());
+  } catch (const char* text) {
+    context->fail(context, name, text ? text : "");
+  } catch (...) {
+    context->fail(context, name, "thrown by the kernel, and not a std::exception");
+  }
+  __builtin_free(demangled);
+  return 1;
+}
+
+// Where a thread resumes when its noexcept kernel throws after all.
+struct Escape {
+  JsContext* context;
+  jmp_buf target;
+};
+
+// A thread's exceptions, as the Itanium C++ ABI lays them out.
+struct ThreadExceptions {
+  void* caught;
+  unsigned uncaught;
+};
+
+inline std::terminate_handler earlier_terminate = nullptr;
+
+inline void escape_or_terminate() {
+  if (escape && abi::__cxa_current_exception_type()) {
+    report(escape->context);
+    abi::__cxa_end_catch();  // std::terminate counts as the exception's handler.
+    longjmp(escape->target, 1);
+  }
+  if (escape && std::uncaught_exceptions() > 0) {
+    // GCC may terminate without catching the exception, which is then out of reach.
+    escape->context->fail(escape->context, "",
+                          "the kernel threw, but is declared noexcept. Remove noexcept to see why");
+    --reinterpret_cast<ThreadExceptions*>(abi::__cxa_get_globals())->uncaught;
+    longjmp(escape->target, 1);
+  }
+  if (earlier_terminate) earlier_terminate();
+  __builtin_abort();
+}
+
+// Runs a kernel that is declared noexcept. C++ lets nothing but the terminate handler see a throw
+// from one, so the handler jumps back here. The kernel's own locals are then not destroyed.
+__attribute__((noinline)) inline int run_noexcept(JsKernel kernel, JsCall* call) noexcept {
+#ifdef _OPENMP
+  return kernel(call);  // The rest of a team would go on using the buffers.
+#else
+  [[maybe_unused]] static const bool installed =
+      (earlier_terminate = std::set_terminate(escape_or_terminate), true);
+  Escape here;
+  here.context = call->context;
+  const EscapeScope scope(&here);
+  if (setjmp(here.target)) return 1;
+  return kernel(call);
+#endif
+}
+
+}  // namespace js::detail
+
+#endif  // JAXSPLICE_FAILURE_H_
