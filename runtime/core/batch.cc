@@ -2,8 +2,29 @@
 
 namespace jaxsplice {
 
+int64_t Batch::extent(int axis) const {
+  int64_t size = 1;
+  for (size_t k = 0; k < size_; ++k) size = std::max(size, dim(k, axis));
+  return size;
+}
+
+std::string Batch::located(std::string message, int64_t item) const {
+  // Where the function sees some batch axes itself, the others are no index of the user's batch.
+  if (rank_ == 0 || loops_ != rank_) return message;
+  std::string index;
+  for (int axis = rank_ - 1; axis >= 0; item /= extent(axis--)) {
+    index.insert(0, (axis > 0 ? ", " : "") + std::to_string(item % extent(axis)));
+  }
+  if (rank_ > 1) index = "(" + index + ")";
+  std::string batch = "the batch";
+  if (!call_.xla.attribute("shard").empty()) {
+    batch = "device " + std::to_string(call_.xla.device()) + "'s shard of the batch";
+  }
+  const size_t line_end = std::min(message.find('\n'), message.size());
+  return message.insert(line_end, " (at index " + index + " of " + batch + ")");
+}
+
 void Batch::merge_axes() {
-  const auto dim = [&](size_t k, int axis) { return call_.buffer(layout_.arrays[k]).dims[axis]; };
   Small<int64_t, 8> span(size_);  // Elements of each array inside the axes seen so far.
   for (size_t k = 0; k < size_; ++k) span[k] = first_[k].step;
   sizes_.reserve(loops_);
@@ -11,8 +32,7 @@ void Batch::merge_axes() {
   count_ = 1;
   int previous = -1;
   for (int axis = loops_ - 1; axis >= 0; --axis) {
-    int64_t size = 1;
-    for (size_t k = 0; k < size_; ++k) size = std::max(size, dim(k, axis));
+    const int64_t size = extent(axis);
     if (size == 1) continue;
     // Two axes are one if the same arrays have them.
     bool same = previous >= 0;

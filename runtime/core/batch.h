@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <string>
 
 #include "core/kernel.h"
 #include "core/small.h"
@@ -57,6 +58,8 @@ class Batch {
   JsArray& first(size_t k) { return first_[k]; }
   // As many of the innermost axes as fit, or none if one run covers the batch.
   JsBatch inner_axes() const;
+  // A failure's message, with the place of `item` in the batch added to its first line.
+  std::string located(std::string message, int64_t item) const;
 
   // Calls `body(arrays, count)` over the items [begin, end), until it returns false.
   template <class Body>
@@ -72,6 +75,9 @@ class Batch {
   }
 
  private:
+  // The size of array `k` on a batch axis, and that of the batch.
+  int64_t dim(size_t k, int axis) const { return call_.buffer(layout_.arrays[k]).dims[axis]; }
+  int64_t extent(int axis) const;
   void merge_axes();
   // Points `arrays` at item `begin`, and returns how many items follow it at a constant step.
   int64_t seek(int64_t begin, int64_t end, JsArray* arrays) const;

@@ -30,8 +30,10 @@ void Context::record(JsContext* context, const char* type, const char* message) 
   }
 }
 
-void Context::throw_failure() const {
-  throw Failure(failure_.empty() ? "the kernel failed without a message" : failure_);
+std::string Context::failure() const {
+  return failure_.empty() ? "the kernel failed without a message" : failure_;
 }
+
+void Context::throw_failure() const { throw Failure(failure()); }
 
 }  // namespace jaxsplice

@@ -16,7 +16,8 @@ class Context : public JsContext {
 
   static Context& of(JsContext* context) { return *static_cast<Context*>(context); }
   const Xla& xla() const { return xla_; }
-  // Throws what the kernel reported. Call it once every thread has left the kernel.
+  // What the kernel reported. Call these once every thread has left the kernel.
+  std::string failure() const;
   [[noreturn]] void throw_failure() const;
 
  private:

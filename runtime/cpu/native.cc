@@ -4,6 +4,7 @@
 #include <chrono>
 #include <map>
 
+#include "core/failure.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 
@@ -24,6 +25,25 @@ std::unique_lock<std::mutex> hold(std::mutex* mutex) {
   return mutex ? std::unique_lock(*mutex) : std::unique_lock<std::mutex>();
 }
 
+// Of the items that failed on any thread, the earliest in the batch.
+class FirstFailure {
+ public:
+  void offer(int64_t item, std::string message) {
+    std::lock_guard lock(mutex_);
+    if (item >= item_) return;
+    item_ = item;
+    message_ = std::move(message);
+  }
+
+  // A range fails with no message only if there was no memory for one.
+  [[noreturn]] void raise() const { throw Failure(message_.empty() ? "std::bad_alloc" : message_); }
+
+ private:
+  std::mutex mutex_;
+  int64_t item_ = INT64_MAX;
+  std::string message_;
+};
+
 }  // namespace
 
 std::mutex* named_lock(const std::string& name) {
@@ -39,15 +59,29 @@ struct NativeKernel::Work {
   const NativeKernel& kernel;
   const Call& call;
   Batch& batch;
-  Context& context;
+  FirstFailure& failure;
   int64_t offset = 0;  // Items already done when the rest was split.
 
   bool run(int64_t begin, int64_t end) const {
-    return batch.for_runs(begin, end, [this](const JsArray* arrays, int64_t count) {
+    // Each range has a context of its own, so that a message stays with its item.
+    Context context(call.xla);
+    int64_t first = begin;
+    return batch.for_runs(begin, end, [&](const JsArray* arrays, int64_t count) {
       scratch::Scope scope;
       JsCall items{&context, arrays, call.site.statics.data(), count, call.self, kernel.data_};
-      return kernel.function_(&items) == 0;
+      const int status = kernel.function_(&items);
+      if (status != 0) note_failure(context, status, first, count);
+      first += count;
+      return status == 0;
     });
+  }
+
+  // A run of `count` items from `first` ended with `status`.
+  __attribute__((cold, noinline)) void note_failure(const Context& context, int status,
+                                                    int64_t first, int64_t count) const {
+    if (status < JS_ITEM_FAILED && count > 1) return failure.offer(first, context.failure());
+    const int64_t item = first + std::max(status, JS_ITEM_FAILED) - JS_ITEM_FAILED;
+    failure.offer(item, batch.located(context.failure(), item));
   }
 
   bool run_timed(int64_t begin, int64_t end) const {
@@ -98,7 +132,6 @@ struct NativeKernel::Work {
       try {
         return !work.run_timed(work.offset + begin, work.offset + end);
       } catch (...) {
-        work.context.fail(&work.context, "std::bad_alloc", "");
         return 1;
       }
     };
@@ -114,11 +147,11 @@ void NativeKernel::run(const Call& call) const {
   Batch batch(call);
   if (batch.count() == 0) return;
   FlatShapes shapes(layout, batch);
-  Context context(call.xla);
-  Work work{*this, call, batch, context};
+  FirstFailure failure;
+  Work work{*this, call, batch, failure};
   const auto lock = hold(lock_);
   const bool in_order = batch.count() == 1 || lock_ || layout.access == Access::kWrite;
-  if (!(in_order ? work.run(0, batch.count()) : work.run_all())) context.throw_failure();
+  if (!(in_order ? work.run(0, batch.count()) : work.run_all())) failure.raise();
 }
 
 void FlatShapes::flatten(const Layout& layout, Batch& batch) {

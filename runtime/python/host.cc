@@ -72,13 +72,14 @@ class HostKernel : public Kernel {
     if (batch.count() == 0) return;
     const HostScope python;
     Batch::Arrays item(batch.size());
+    int64_t index = 0;
     batch.for_runs(0, batch.count(), [&](const JsArray* arrays, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
         for (size_t k = 0; k < batch.size(); ++k) {
           const int64_t bytes = i * arrays[k].step * layout.arrays[k].spec.itemsize;
           item[k] = {static_cast<char*>(arrays[k].data) + bytes, arrays[k].shape, 0};
         }
-        Item(*this, batch, item.data()).call(call);
+        Item(*this, batch, item.data()).call(call, index++);
       }
       return true;
     });
@@ -95,14 +96,14 @@ class HostKernel : public Kernel {
           arrays_(arrays),
           views_(batch.size()) {}
 
-    void call(const Call& call) {
+    void call(const Call& call, int64_t index) {
       auto& interrupts = static_cast<InterruptWatch&>(*call.site.state);
       PyObject* self = static_cast<PyObject*>(call.self);
       if (interrupts.check(call.xla) && call_and_store(self) && check_views()) return;
       const bool interrupted = interrupts.caught();
-      const Failure failure(describe_error());
+      const std::string message = describe_error();
       if (interrupted) interrupt_caller();
-      throw failure;
+      throw Failure(interrupted ? message : batch_.located(message, index));
     }
 
    private:
