@@ -15,6 +15,7 @@ from jaxsplice._core.spec import Receiver
 from jaxsplice._core.types import ArrayType, Shape, type_of
 from jaxsplice._errors import SignatureError
 from jaxsplice._ops.call import Call
+from jaxsplice._ops.integers import integers_of, weak_integer_outside
 from jaxsplice._signature import ArraySpec, Given, Signature, Statics, bind_shapes, choose_variant
 from jaxsplice._signature.sizes import OPERATIONS
 
@@ -103,6 +104,12 @@ def _given(signature: Signature, argument: ArraySpec, value: object) -> Given:
 
 def _adapted(signature: Signature, argument: ArraySpec, value: object, dtype: np.dtype) -> Array:
     """An argument in its chosen type. A NumPy array stays one: JAX takes it as its own."""
+    if (outside := weak_integer_outside(value, integers_of(dtype))) is not None:
+        verb = "holds" if np.ndim(cast(Array, value)) else "is"
+        raise SignatureError(
+            f"{signature.title}: '{argument.name}' {verb} {outside}, which does not fit in {dtype}"
+            f" ({argument})"
+        )
     if isinstance(value, Array):
         weak = jax.typeof(value).weak_type
         return jax.lax.convert_element_type(value, dtype) if weak else value

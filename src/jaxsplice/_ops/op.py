@@ -16,6 +16,7 @@ from jaxsplice._jax.traces import at_top_level
 from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops.arguments import call_op
 from jaxsplice._ops.eager import compile_calls
+from jaxsplice._ops.integers import common_integers, is_narrow, overlap, weak_integer_outside
 from jaxsplice._signature import Kind, bind_arguments, bind_statics
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64
 
@@ -55,7 +56,10 @@ class Op:
         self._arity = len(signature.arguments)
         required = any(static.default is None for static in signature.statics)
         self._defaults = None if required else bind_statics(signature.title, signature.statics, {})
-        self._small_ints = _safe_ints(kernel)
+        allowed = [common_integers(signature, index) for index in range(self._arity)]
+        # The Python ints that fit every argument, and jit's own 32 bits.
+        self._small_ints = overlap(range(-(2**31), 2**31), *allowed)
+        self._narrow = [(index, each) for index, each in enumerate(allowed) if is_narrow(each)]
         self.__name__ = signature.name
         self.__qualname__ = signature.title
         self.__doc__ = signature.text
@@ -73,7 +77,14 @@ class Op:
                 if not isinstance(value, Array) and not self._survives_jit(value):
                     break
             else:
-                return self._eager(statics, receiver, *args, *handle)
+                # Inside jit, the checks would no longer see the values of a weak array.
+                for index, allowed in self._narrow:
+                    value = args[index]
+                    weak = getattr(value, "weak_type", False)
+                    if weak and weak_integer_outside(value, allowed) is not None:
+                        break
+                else:
+                    return self._eager(statics, receiver, *args, *handle)
         return call_op(self._definition, statics, receiver, args + handle)
 
     def _split_instance(
@@ -221,12 +232,3 @@ class Op:
                 f" {tuple(inexact)}; got {wrt!r}"
             )
         return tuple(inexact[str(name)] for name in names)
-
-
-def _safe_ints(kernel: Kernel) -> range:
-    """The Python ints that fit every integer argument, and jit's own 32 bits."""
-    signature = kernel.signature
-    dtypes = {signature.dtype(a, v) for a in signature.arguments for v in signature.variants()}
-    integers = [np.dtype(np.int32), *(d.value for d in dtypes if d.kind is Kind.INTEGER)]
-    limits = [np.iinfo(each.name) for each in integers]
-    return range(max(each.min for each in limits), min(each.max for each in limits) + 1)
