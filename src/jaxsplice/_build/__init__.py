@@ -8,4 +8,5 @@ Each line imports only the lines below it:
     compile/       glue, compilers, and the search for headers and libraries
     cache/         keeps each step's product
     request, flags, source, declarations: what the user asked for
+    text           tells code from comments
 """

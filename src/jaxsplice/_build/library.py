@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxsplice._build import flags
 from jaxsplice._build.binary import archive, from_source, portable
 from jaxsplice._build.binary.loader import Binary
+from jaxsplice._build.compile.parameter_order import warn_if_swapped
 from jaxsplice._build.cuda import code, split
 from jaxsplice._build.request import Request
 from jaxsplice._os import system
@@ -42,6 +43,10 @@ def build(request: Request) -> Compiled:
     """
     for_cpu, for_gpu = _divide(request)
     fresh = from_source.build_and_load(for_cpu) if for_cpu else None
+    if for_cpu and fresh:
+        warn_if_swapped(for_cpu.declared, for_cpu.source.text, fresh.own_paths)
+    if for_gpu:
+        warn_if_swapped(for_gpu.request.declared, "\n".join(for_gpu.texts), for_gpu.request.sources)
     launchers = code.Launchers(for_gpu) if for_gpu else None
     if launchers and (fresh is None or code.can_build()):
         launchers.load()

@@ -157,6 +157,7 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         f"static void forward(void* function{own}) {{\n"
         f"  {store}reinterpret_cast<{_returns(signature).text} (*)({types})>(function)({values});\n"
         "}\n"
+        "#include <jaxsplice/glue.h>\n"
         "JS_FUNCTION(Forward, forward);\n"
         "JS_EXPORT int js_extern(JsCall* call) {\n"
         f"  return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"

@@ -1,4 +1,4 @@
-"""Reads the names in a library's dynamic tables, without loading it."""
+"""Reads and edits a library's dynamic tables, without loading it."""
 
 import mmap
 import struct
@@ -8,7 +8,9 @@ from pathlib import Path
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
 _DYNAMIC_SYMBOLS, _DYNAMIC = 11, 6
-_SONAME = 14
+_SONAME, _INIT_ARRAY, _INIT_ARRAY_SIZE = 14, 25, 27
+_ENTRY = struct.Struct("<qQ")
+_POINTER_BYTES = 8
 
 
 def defined(library: Path, symbols: Collection[str]) -> set[str]:
@@ -26,8 +28,41 @@ def defined(library: Path, symbols: Collection[str]) -> set[str]:
 
 def soname(library: Path) -> str | None:
     table, strings = _table(library, _DYNAMIC)
-    entries = struct.iter_unpack("<qQ", table)
+    entries = _ENTRY.iter_unpack(table)
     return next((_string(strings, value) for tag, value in entries if tag == _SONAME), None)
+
+
+def redirect_initializers(library: Path, symbol: str) -> None:
+    """Has the loader call only the function whose address stands first in the object `symbol`.
+
+    The object's next two words get the distance from it to the list of initializers, and their
+    number. A file with no such object is left as it is. Unlike a linker script, this works with
+    every linker.
+    """
+    table, strings = _table(library, _DYNAMIC_SYMBOLS)
+    places = [
+        (section, address)
+        for name, _, _, section, address, _ in _SYMBOL.iter_unpack(table)
+        if section and _string(strings, name) == symbol
+    ]
+    entries = list(_ENTRY.iter_unpack(_table(library, _DYNAMIC)[0]))
+    values = dict(entries)
+    if not places or _INIT_ARRAY not in values:
+        return
+    (section, address), count = places[0], values[_INIT_ARRAY_SIZE] // _POINTER_BYTES
+    changed = {_INIT_ARRAY: address, _INIT_ARRAY_SIZE: _POINTER_BYTES}
+    with open(library, "r+b") as file:
+        sections = _sections(file.read())
+        _, _, _, section_address, section_offset, *_ = sections[section]
+        file.seek(section_offset + address - section_address + _POINTER_BYTES)
+        file.write(struct.pack("<qQ", values[_INIT_ARRAY] - address, count))
+        file.seek(next(offset for _, kind, _, _, offset, *_ in sections if kind == _DYNAMIC))
+        file.writelines(_ENTRY.pack(tag, changed.get(tag, value)) for tag, value in entries)
+
+
+def _sections(data: bytes | mmap.mmap) -> list[tuple[int, ...]]:
+    (start,), (count,) = struct.unpack("<Q", data[40:48]), struct.unpack("<H", data[60:62])
+    return list(_SECTION.iter_unpack(data[start : start + count * _SECTION.size]))
 
 
 def _string(strings: bytes, start: int) -> str:
@@ -39,11 +74,7 @@ def _table(library: Path, kind: int) -> tuple[bytes, bytes]:
     try:
         with open(library, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
             if data[:6] == b"\x7fELF\x02\x01":
-                (start,), (count,) = (
-                    struct.unpack("<Q", data[40:48]),
-                    struct.unpack("<H", data[60:62]),
-                )
-                sections = list(_SECTION.iter_unpack(data[start : start + count * _SECTION.size]))
+                sections = _sections(data)
                 for _, found, _, _, offset, size, link, *_ in sections:
                     if found == kind:
                         at, length = sections[link][4:6]

@@ -158,6 +158,11 @@ def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]
     return ["-shared", "-pthread", *(word for option in options for word in ("-Xlinker", option))]
 
 
+def redirect_initializers(library: Path, symbol: str) -> None:
+    """Edits a linked library, so that its initializers run through the object `symbol`."""
+    elf.redirect_initializers(library, symbol)
+
+
 def link_by_name(file: str) -> list[str]:
     """Arguments that link a file without recording its folder, which other machines lack."""
     folder, name = os.path.split(file)

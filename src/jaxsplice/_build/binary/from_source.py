@@ -19,6 +19,7 @@ class Fresh:
 
     binary: Binary
     marked: bool  # Whether JS_KERNEL stands anywhere in the user's files.
+    own_paths: tuple[str, ...]  # Those files, besides the source.
 
 
 def build_and_load(request: Request) -> Fresh:
@@ -33,7 +34,7 @@ def build_and_load(request: Request) -> Fresh:
         built = build(request)
         binary = _load(request, built)
     store.trim(started)
-    return Fresh(binary, built.product.marked)
+    return Fresh(binary, built.product.marked, built.product.own_paths)
 
 
 def build(request: Request) -> plan.Built:

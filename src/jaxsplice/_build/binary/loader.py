@@ -68,6 +68,7 @@ class Binary:
 
 # By exact key. The runtime finds kernels by key, so one stands for one copy of code and globals.
 opened: dict[str, Binary] = {}
+_half_made: set[Path] = set()  # The files that are loaded, but whose initializers threw.
 
 
 def open_library(
@@ -77,11 +78,15 @@ def open_library(
 
     `shared` has paths to try for the libraries that it needs, if the system does not find them.
     """
-    if identity.exact_key not in opened:
-        with system.floating_point_kept():
-            handle = _open(str(path), shared, declared.title)
-        opened.setdefault(identity.exact_key, Binary(claim(identity), identity, declared, handle))
-    return opened[identity.exact_key]
+    if identity.exact_key in opened:
+        return opened[identity.exact_key]
+    if path in _half_made:
+        # The system would give back the same copy, and the cause of the throw may be gone.
+        return open_bytes(path.read_bytes(), identity, declared, shared)
+    handle = _open(str(path), shared, declared.title)
+    if _initializer_failure(handle):
+        _half_made.add(path)
+    return _admit(handle, identity, declared)
 
 
 def open_bytes(
@@ -91,7 +96,24 @@ def open_bytes(
     if identity.exact_key in opened:
         return opened[identity.exact_key]
     with system.file_in_memory(f"jaxsplice-{identity.key}", code) as path:
-        return open_library(path, identity, declared, shared)
+        handle = _open(str(path), shared, declared.title)
+    return _admit(handle, identity, declared)  # Even if this raises, the path stays taken.
+
+
+def _admit(handle: ctypes.CDLL, identity: Identity, declared: Declarations) -> Binary:
+    if failure := _initializer_failure(handle):
+        raise BuildError(f"{declared.title}: a global's initializer threw {failure}")
+    return opened.setdefault(
+        identity.exact_key, Binary(claim(identity), identity, declared, handle)
+    )
+
+
+def _initializer_failure(handle: ctypes.CDLL) -> str:
+    try:
+        text = ctypes.c_char.in_dll(handle, glue.INITIALIZER_FAILURE)
+    except ValueError:  # A saved library need not have one.
+        return ""
+    return ctypes.string_at(ctypes.addressof(text)).decode(errors="replace")
 
 
 # The path and time of the first shared library that was linked under each name.
@@ -113,6 +135,7 @@ def warn_if_stale(shared: Sequence[str]) -> None:
                 )
 
 
+@system.floating_point_kept()
 def _open(path: str, shared: Sequence[str], title: str) -> ctypes.CDLL:
     with contextlib.suppress(OSError):
         return ctypes.CDLL(path)

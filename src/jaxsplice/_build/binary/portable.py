@@ -13,6 +13,7 @@ from jaxsplice._build.binary.archive import Archive, Build
 from jaxsplice._build.binary.keys import Identity, key_of
 from jaxsplice._build.cache import store
 from jaxsplice._build.compile import glue, plan, search
+from jaxsplice._build.compile.parameter_order import warn_if_swapped
 from jaxsplice._build.compile.toolchain import find_compiler
 from jaxsplice._build.declarations import declare
 from jaxsplice._build.request import Request
@@ -57,20 +58,21 @@ def pack(request: Request, live: Identity | None = None) -> tuple[Archive, bool]
     # The user's own flags may raise several targets to the same level.
     targets = {_features([*each, *flags]): each for each in _TARGETS.get(cpu.machine, ([],))}
 
-    def build(target: Sequence[str]) -> plan.Built:
+    def build(target: Sequence[str]) -> plan.Built | BuildError:
         try:
             return plan.build(anywhere, target, relocatable=True)
         except BuildError as error:
-            message = str(error)
-        from_source.build(request)  # If this fails too, the target is not to blame.
-        raise BuildError(
-            f"{message}\nThis build is for {' '.join(target)}. Guard code that needs newer"
-            " instructions with #ifdef __AVX2__, or require them with flags=['-mavx2']"
-        )
+            return error
 
     with ThreadPoolExecutor(system.usable_cores()) as pool:
-        built = list(pool.map(build, targets.values()))
+        outcomes = list(pool.map(build, targets.values()))
+    built = [each for each in outcomes if isinstance(each, plan.Built)]
+    if len(built) < len(outcomes):
+        from_source.build(request)  # If this fails too, the target is not to blame.
+        raise _needs_newer_cpu(flags, list(targets.values()), outcomes)
     products = [each.product for each in built]
+    if live is None:
+        warn_if_swapped(request.declared, request.source.text, products[0].own_paths)
     # Unless the targets read different headers, this is the key that js.native would give.
     own = [digest for files in dict.fromkeys(each.own for each in products) for digest in files]
     digest = store.fingerprint([each.digest for each in products])
@@ -87,6 +89,20 @@ def pack(request: Request, live: Identity | None = None) -> tuple[Archive, bool]
     )
     store.trim(started)
     return packed, any(each.marked for each in products)
+
+
+def _needs_newer_cpu(
+    flags: Sequence[str],
+    targets: Sequence[Sequence[str]],
+    outcomes: Sequence[plan.Built | BuildError],
+) -> BuildError:
+    """The error of the first target that failed, with flags that are known to build."""
+    failed = next(at for at, each in enumerate(outcomes) if isinstance(each, BuildError))
+    cure = f"flags={[*flags, *targets[failed - 1]]!r}" if failed else "their -m options in flags="
+    return BuildError(
+        f"{outcomes[failed]}\nThis build is for {' '.join(targets[failed])}. Guard code that needs"
+        f" newer instructions with their macro, such as __AVX2__, or require them with {cure}"
+    )
 
 
 def names_of_shared(built: plan.Built) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ from jaxsplice._build.cache.folder import RECORD
 from jaxsplice._build.cache.stamps import Stamp, digest_file, stamp
 from jaxsplice._errors import BuildError
 
-_LAYOUT = 2
+_LAYOUT = 3
 _QUIET_SECONDS = 2.0
 
 
@@ -46,6 +46,7 @@ class Product:
     path: Path
     digest: str
     own: tuple[str, ...]  # A digest of each file that the user wrote.
+    own_paths: tuple[str, ...]  # Where those files are.
     marked: bool
 
 
@@ -101,7 +102,11 @@ def _find(entry: Path) -> Product | None:
     try:
         record = json.loads((entry / RECORD).read_bytes())
         product = Product(
-            entry / record["file"], record["digest"], tuple(record["own"]), record["marked"]
+            entry / record["file"],
+            record["digest"],
+            tuple(record["own"]),
+            tuple(record["own_paths"]),
+            record["marked"],
         )
         if digest_file(product.path) != product.digest:
             return None
@@ -131,12 +136,13 @@ def _fill(entry: Path, suffix: str, activity: str, make: Make) -> Product:
             digests = tuple(each.digest if each.names_contents else digest for each in own)
             # dlopen knows a library by its path, so new contents need a new name.
             path = output.replace(entry / (digest[:16] + suffix))
-            product = Product(path, digest, digests, read.marked)
+            product = Product(path, digest, digests, tuple(each.path for each in own), read.marked)
             record = {
                 "activity": activity,
                 "file": product.path.name,
                 "digest": digest,
                 "own": product.own,
+                "own_paths": product.own_paths,
                 "marked": product.marked,
                 "stamps": [(each.path, each.status, each.digest) for each in stamps.values()],
             }

@@ -1,7 +1,7 @@
 """Turns what a compiler or linker printed into a message about the user's own code."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jaxsplice._build.compile import glue, search
@@ -13,13 +13,15 @@ from jaxsplice._os import system
 from jaxsplice._signature import Signature, Variant
 
 _ERROR = re.compile(r"^(.*?):\d+(?::\d+)?: (?:fatal )?error: (.*)", re.MULTILINE)
-_GLUE = re.compile(r"<(kernel|class) (\d+)(?: variant (\d+))?>")
+_GLUE = re.compile(r"<(kernel|class) (\d+)(?: variant (\d+))?>|<end>")
 _UNDECLARED = re.compile(
     r"not been declared|not declared|no member named|no type named|name a type"
 )
 _UNDEFINED = re.compile(
     r"undefined reference to [`']([^'\n]+)'|(?:undefined|hidden) symbol(?:: | `)([^'\s]+)"
 )
+_OPENMP = re.compile(r"omp_|GOMP_|__kmpc_")
+_RETYPED = re.compile(r"(?:#\s*define\s+|^-D)(float|double|bool|u?int\d+_t)\b", re.MULTILINE)
 _MOST_LINES = 60
 _MOST_SYMBOLS = 10
 
@@ -51,7 +53,9 @@ def explain(request: Request, compiler: Compiler, printed: str) -> str:
     if symbols := list(dict.fromkeys(a or b for a, b in _UNDEFINED.findall(printed))):
         return _undefined(request, compiler, symbols)
     advice = ""
-    if re.search(r"fatal error: .*(No such file|not found)", printed):
+    if re.search(r"fatal error: '?omp\.h|cannot find (-lomp|libomp)", printed):
+        advice = "\nThis compiler's OpenMP is not installed. Install libomp, or set CXX=g++"
+    elif re.search(r"fatal error: .*(No such file|not found)", printed):
         advice = "\nAdd the header's folder to include_dirs=, or its library to libraries="
     elif "js::detail::StandIn" in printed:
         advice = "\nA generic kernel must state its return type: write 'void', or '-> void'"
@@ -82,7 +86,7 @@ def _mismatches(request: Request, errors: list[tuple[str, str]]) -> Iterator[str
     reported = set()
     for place, message in errors:
         match = _GLUE.fullmatch(place)
-        if match is None or match.group(1, 2) in reported:
+        if match is None or not match[1] or match.group(1, 2) in reported:
             continue
         reported.add(match.group(1, 2))
         if match[1] == "class":
@@ -93,14 +97,32 @@ def _mismatches(request: Request, errors: list[tuple[str, str]]) -> Iterator[str
             )
             return
         signature = request.declared.kernels[int(match[2])]
-        variant = signature.variants()[int(match[3] or 0)]
-        yield mismatch(signature, variant, request.source, glue.MISMATCH in message)
+        variants, exists = signature.variants(), glue.MISMATCH in message
+        places = {each for each, _ in errors}
+        fitting = [
+            variant
+            for number, variant in enumerate(variants)
+            if exists and f"<kernel {match[2]} variant {number}>" not in places
+        ]
+        yield mismatch(
+            signature, variants[int(match[3] or 0)], request.source, exists, fitting=fitting
+        )
+    if reported and (retyped := _RETYPED.search("\n".join([request.source.code, *request.flags]))):
+        yield f"The macro '{retyped[1]}' changes your types, but not the signature's. Remove it."
 
 
 def mismatch(
-    signature: Signature, variant: Variant, source: Source, exists: bool, form: Form = _ON_CPU
+    signature: Signature,
+    variant: Variant,
+    source: Source,
+    exists: bool,
+    form: Form = _ON_CPU,
+    fitting: Sequence[Variant] = (),
 ) -> str:
-    """Says which declaration was expected, beside the one in the source."""
+    """Says which declaration was expected, beside the one in the source.
+
+    `fitting` has the variants that do match.
+    """
     choices = zip(signature.variables, variant, strict=True)
     types = ", ".join(f"{variable.name} = {dtype.name}" for variable, dtype in choices)
     lines = [
@@ -111,7 +133,7 @@ def mismatch(
         f"  expected:  {glue.expected(signature, variant, views=form.views, first=form.first)}",
     ]
     declares = re.compile(rf"\b(?!return\b)\w+[\s&*>]+{re.escape(signature.name)}\s*\(")
-    for number, line in enumerate(source.text.split("\n"), 1):
+    for number, line in enumerate(source.code.split("\n"), 1):
         if declares.search(line) and len(lines) < 6:
             shown = line.partition("{")[0] if declares.search(line.partition("{")[0]) else line
             shown = shown.strip()[:200].encode(errors="replace").decode()
@@ -121,12 +143,22 @@ def mismatch(
         lines.append(
             f"A method is a public member, or a function that takes {signature.owner}& first."
         )
-    if types:
-        lines.append("Write a template, or limit the types, as in types={'T': ['f32']}.")
+    if fitting:
+        chosen = zip(signature.variables, fitting[0], strict=True)
+        limited = {variable.name: [dtype.name] for variable, dtype in chosen}
+        lines.append(f"Write a template, or limit the types, as in types={limited}.")
+    elif types:
+        lines.append("Write a template, or an overload for each choice in types=.")
     return "\n".join(lines)
 
 
 def _undefined(request: Request, compiler: Compiler, symbols: list[str]) -> str:
+    if openmp := [each for each in symbols if _OPENMP.match(each)]:
+        # Linking its runtime would do to build, but the pragmas would still be ignored.
+        return (
+            f"{request.declared.title}: undefined symbol {openmp[0]}, which is OpenMP's. Turn that"
+            f" on with flags={[*request.flags, '-fopenmp']!r}"
+        )
     shown = symbols[:_MOST_SYMBOLS]
     # A C or Fortran function that was declared without extern "C" is sought by a mangled name.
     plain = {each: system.demangle(each).partition("(")[0] for each in shown}

@@ -23,6 +23,8 @@ _USES = re.compile(
     r"(?:^|;)[ \t]*(?:use(?:[ \t]*,[ \t]*\w+)?[ \t:]+|submodule\s*\(\s*)(\w+)", _FLAGS
 )
 _INCLUDES = re.compile(r"""^[ \t]*include[ \t]*['"](.+?)['"]""", _FLAGS)
+_COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|!(?!\$).*""")
+_FIXED_FORM_COMMENT = re.compile(r"^[c*].*", _FLAGS)
 _OBJECT = "product.o"
 
 
@@ -30,8 +32,16 @@ def runtime(compiler: Compiler) -> Found:
     return find_libraries(["gfortran"], [], compiler)
 
 
+def _code(path: Path) -> str:
+    """A file's text, with no comments and with no `;` in a string."""
+    text = path.read_text("latin-1")
+    if path.suffix.lower() in (".f", ".for"):
+        text = _FIXED_FORM_COMMENT.sub("", text)
+    return _COMMENT.sub(lambda match: (match[1] or "").replace(";", " "), text)
+
+
 def compile_objects(units: Sequence[Unit], pool: Executor) -> list[Product]:
-    texts = {unit: Path(str(unit.code)).read_text("latin-1") for unit in units}
+    texts = {unit: _code(Path(str(unit.code))) for unit in units}
     homes = {name.lower(): unit for unit in units for name in _DEFINES.findall(texts[unit])}
     needs = {
         unit: {homes.get(name.lower(), unit) for name in _USES.findall(texts[unit])} - {unit}
@@ -82,7 +92,7 @@ def _bundle(unit: Unit, used: list[Product]) -> Product:
 
 def _read_by(path: Path, folders: list[Path], seen: dict[str, None]) -> dict[str, None]:
     """Every place where the file's includes and outside modules could be, as a dict's keys."""
-    text = path.read_text("latin-1")
+    text = _code(path)
     modules = (str(f / f"{name.lower()}.mod") for name in _USES.findall(text) for f in folders)
     seen.update(dict.fromkeys(modules))
     for included in (folder / name for name in _INCLUDES.findall(text) for folder in folders):

@@ -3,7 +3,10 @@
 Only the names of functions and classes reach this code, and those are checked identifiers.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+import functools
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from jaxsplice._build.cache.store import fingerprint
@@ -29,6 +32,21 @@ CXX_TYPES = {
 }
 STATIC_TYPES = {int: "int64_t", float: "double", bool: "bool", str: "std::string_view"}
 MISMATCH = "does not match its signature"
+# The two symbols of initializers.h.
+INITIALIZERS, INITIALIZER_FAILURE = "js_initializers", "js_initializer_failure"
+# A name from a header. Only with `::` before it is it safe from the user's `using namespace`.
+_OUTSIDE_NAME = re.compile(r"(?<![\w:])(?=(?:js|std)::|u?int\d+_t\b)")
+
+
+@dataclass(frozen=True)
+class Glue:
+    """Our code around a user's source."""
+
+    includes: str
+    prototypes: str  # These go before the source, and the rest after it.
+    naming: str  # Wraps each of the user's `names` in a type.
+    names: tuple[str, ...]
+    entries: str  # The entry points, in terms of those types.
 
 
 @dataclass(frozen=True)
@@ -102,9 +120,8 @@ def kernel_symbol(index: int, variant: Variant) -> str:
     return "_".join(["js_kernel", str(index), *(dtype.name for dtype in variant)])
 
 
-def prologue(declared: Declarations) -> str:
-    """What goes before the user's source, where their macros cannot reach it."""
-    headers = ["jaxsplice.h", "jaxsplice/method.h" if declared.classes else "jaxsplice/loop.h"]
+def _includes(declared: Declarations, header: str) -> str:
+    headers = ["jaxsplice.h", f"jaxsplice/{header}", "jaxsplice/initializers.h"]
     if any(
         kernel.dtype(array, variant).kind is Kind.COMPLEX
         for kernel in declared.kernels
@@ -125,15 +142,38 @@ def defines(declared: Declarations) -> list[str]:
     return [] if any(array.fortran for array in arrays) else ["-DJS_ROW_MAJOR_ONLY"]
 
 
-def epilogue(declared: Declarations) -> str:
-    """What goes after the user's source. Its #line names let an error be traced to a signature."""
-    lines: list[str] = []
+def for_cpu(declared: Declarations, *, with_prototypes: bool) -> Glue:
+    """`with_prototypes` is for a library whose functions are all in other files."""
+    naming: list[str] = []
+    entries: list[str] = []
     for index, each in enumerate(declared.classes):
-        lines += class_lines(index, each)
+        naming += class_naming(index, each)
+        entries += class_entries(index, each)
     for index, kernel in enumerate(declared.kernels):
-        lines += kernel_lines(index, kernel)
-    lines.append(f"JS_EXPORT const bool {witness(declared.texts, declared.types)} = true;")
-    return "\n".join(lines) + "\n"
+        naming += kernel_naming(index, kernel)
+        entries += kernel_entries(index, kernel, functools.partial(kernel_type, index, declared))
+    header = "method.h" if declared.classes else "loop.h"
+    whole = assemble(declared, header, naming, entries)
+    return (
+        dataclasses.replace(whole, prototypes=_prototypes(declared)) if with_prototypes else whole
+    )
+
+
+def assemble(
+    declared: Declarations, header: str, naming: Sequence[str], entries: Sequence[str]
+) -> Glue:
+    """Joins lines of glue. Their #line names let an error be traced to a signature."""
+    last = f"JS_EXPORT const bool {witness(declared.texts, declared.types)} = true;"
+    return Glue(
+        includes=_includes(declared, header),
+        prototypes="",
+        naming="".join(f"{line}\n" for line in naming),
+        names=(
+            *(each.name for each in declared.kernels),
+            *(each.name for each in declared.classes),
+        ),
+        entries=_OUTSIDE_NAME.sub("::", "".join(f"{line}\n" for line in [*entries, last])),
+    )
 
 
 def witness(signatures: Sequence[str], types: Mapping[str, Sequence[str]]) -> str:
@@ -141,8 +181,7 @@ def witness(signatures: Sequence[str], types: Mapping[str, Sequence[str]]) -> st
     return f"js_declares_{fingerprint(signatures, types)}"
 
 
-def prototypes(declared: Declarations) -> str:
-    """Stands in for the source of a library whose functions are all in other files."""
+def _prototypes(declared: Declarations) -> str:
     functions = (kernel for kernel in declared.kernels if kernel.owner is None)
     return "".join(
         f"void {kernel.name}({', '.join(each.declared for each in parameters(kernel, variant))});\n"
@@ -151,32 +190,48 @@ def prototypes(declared: Declarations) -> str:
     )
 
 
-def kernel_lines(
-    index: int, signature: Signature, wrapper: str = "{}", *, views: bool = False
-) -> Iterator[str]:
-    """A kernel's entry points. `wrapper` is a format for the C++ type that runs it."""
+def kernel_naming(index: int, signature: Signature) -> Iterator[str]:
     yield f'#line 1 "<kernel {index}>"'
     if signature.owner:
         yield f"JS_FUNCTION(js_free_{index}, {signature.name});"
         yield f"JS_MEMBER(js_member_{index}, {signature.name});"
-        head = f"Method<js_free_{index}, js_member_{index}, ::{signature.owner}"
     else:
         # Clang infers that a function cannot throw only if no other file can define it too.
         yield f"namespace {{ JS_FUNCTION(js_free_{index}, ::{signature.name}); }}"
-        head = f"Function<js_free_{index}"
+
+
+def kernel_type(
+    index: int, declared: Declarations, variant: Variant, *, views: bool = False
+) -> str:
+    """The C++ type that runs one variant of a function or method on the host."""
+    signature, head = declared.kernels[index], f"Function<js_free_{index}"
+    if signature.owner:
+        owner = [each.name for each in declared.classes].index(signature.owner)
+        head = f"Method<js_free_{index}, js_member_{index}, js_owner_{owner}"
+    return f"js::detail::{head}{readers(parameters(signature, variant, views=views))}>"
+
+
+def kernel_entries(
+    index: int, signature: Signature, type_of: Callable[[Variant], str], wrapper: str = "{}"
+) -> Iterator[str]:
+    """A kernel's entry points. `wrapper` is a format for the C++ type that runs it."""
     for number, variant in enumerate(signature.variants()):
         symbol = kernel_symbol(index, variant)
         yield f'#line 1 "<kernel {index} variant {number}>"'
-        plain = f"js::detail::{head}{readers(parameters(signature, variant, views=views))}>"
-        yield f"using {symbol}_t = {wrapper.format(plain)};"
+        yield f"using {symbol}_t = {wrapper.format(type_of(variant))};"
         yield f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);"
         if signature.owner:
             yield f"JS_EXPORT const bool {symbol}_const = {symbol}_t::is_const;"
 
 
-def class_lines(index: int, declared: ClassSignature, wrapper: str = "{}") -> Iterator[str]:
+def class_naming(index: int, declared: ClassSignature) -> Iterator[str]:
+    yield f'#line 1 "<class {index}>"'
+    yield f"using js_owner_{index} = ::{declared.name};"
+
+
+def class_entries(index: int, declared: ClassSignature, wrapper: str = "{}") -> Iterator[str]:
     statics = readers(list(_statics(declared.statics)))
     yield f'#line 1 "<class {index}>"'
-    plain = f"js::detail::Lifetime<::{declared.name}{statics}>"
+    plain = f"js::detail::Lifetime<js_owner_{index}{statics}>"
     yield f"using js_class_{index}_t = {wrapper.format(plain)};"
     yield f"JS_CLASS_ENTRIES(js_class_{index}, js_class_{index}_t);"

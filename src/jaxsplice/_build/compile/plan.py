@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -30,8 +29,6 @@ _SUFFIXES = {
     ".c": Language.C,
     **dict.fromkeys(fortran.SUFFIXES, Language.FORTRAN),
 }
-# A kernel fails by throwing, so these come unasked, but only when named: they are slow to parse.
-_STANDARD_ERROR = re.compile(r"std::(\w+_error|invalid_argument|out_of_range)\b")
 
 
 @dataclass(frozen=True)
@@ -100,24 +97,14 @@ def search_flags(request: Request, found: Found) -> list[str]:
     return flags + found.compile_flags
 
 
-def prologue(request: Request) -> str:
-    """The includes that go before the user's source."""
-    lines = glue.prologue(request.declared)
-    if _STANDARD_ERROR.search(request.source.text):
-        lines += "#include <stdexcept>\n"
-    return lines
-
-
 def _main_unit(request: Request, compiler: Compiler, found: Found, target: Sequence[str]) -> Unit:
     source = request.source
-    before = prologue(request)
-    if not source.text.strip() and (request.sources or request.libraries):
-        before += glue.prototypes(request.declared)
+    elsewhere = source.is_empty and bool(request.sources or request.libraries)
     beside = ["-iquote", str(source.folder)] if source.folder else []
     return Unit(
         request.declared.title,
         compiler,
-        Wrapped(before, source, glue.epilogue(request.declared)),
+        Wrapped(glue.for_cpu(request.declared, with_prototypes=elsewhere), source),
         (*_COMMON, *_CXX, *target, *beside, *search_flags(request, found), *request.flags),
         functools.partial(explain, request, compiler),
     )

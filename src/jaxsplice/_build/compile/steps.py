@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from jaxsplice._build import text
 from jaxsplice._build.cache.stamps import UNKNOWN
 from jaxsplice._build.cache.store import Product, Read, cached
+from jaxsplice._build.compile import macros
+from jaxsplice._build.compile.glue import INITIALIZERS, Glue
 from jaxsplice._build.compile.headers import own_headers
 from jaxsplice._build.compile.toolchain import Compiler
 from jaxsplice._build.flags import PATH_OPTIONS, values
-from jaxsplice._build.source import Source, string_literal
+from jaxsplice._build.source import Source, read_source, string_literal
 from jaxsplice._errors import BuildError
 from jaxsplice._os import system
 
@@ -20,25 +23,38 @@ Explain = Callable[[str], str]
 """Turns a failed tool's output into the error's message."""
 
 _MARK = "JS_KERNEL"
+_STANDARD_EXCEPTION = re.compile(
+    r"\bstd::((logic|domain|length|runtime|range|overflow|underflow)_error|invalid_argument"
+    r"|out_of_range)\b"
+)
+# In the glue, the file's name is in angle brackets.
+_COMPILE_ERROR = re.compile(r"^\S.*?(:\d+|\(\d+\)): error\b", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Wrapped:
     """A user's source between our own lines."""
 
-    before: str
+    glue: Glue
     source: Source
-    after: str
     suffix: str = ".cc"
 
-    def write(self, folder: Path) -> Path:
+    def write(self, folder: Path, *, with_exceptions: bool) -> Path:
+        """`with_exceptions` also includes the standard exceptions."""
         # Compilers quote from the file that #line names, so text needs a file too.
         shown = self.source.path or folder / f"source{self.suffix}"
         if self.source.path is None:
             shown.write_bytes(self.source.text.encode("utf-8", "surrogateescape"))
         unit = folder / f"unit{self.suffix}"
-        text = f"{self.before}#line 1 {string_literal(shown)}\n{self.source.text}\n{self.after}"
-        unit.write_bytes(text.encode("utf-8", "surrogateescape"))
+        own = self.glue
+        parts = [
+            macros.before_source(own.includes + "#include <stdexcept>\n" * with_exceptions),
+            macros.declarations(own.prototypes, own.names),
+            # The empty line ends one that a backslash would continue.
+            f"#line 1 {string_literal(shown)}\n{self.source.text}\n\n",
+            macros.after_source(own.naming, own.names, own.entries),
+        ]
+        unit.write_bytes("".join(parts).encode("utf-8", "surrogateescape"))
         return unit
 
 
@@ -58,20 +74,23 @@ class Unit:
     def recipe(self) -> list[object]:
         code: object = self.code
         if isinstance(code, Wrapped):
-            code = [code.before, code.source.text, code.source.path, code.after]
+            code = [dataclasses.astuple(code.glue), code.source.text, code.source.path]
         return [self.compiler.identity, system.this_cpu().identity, code, _anchored(self.flags)]
 
     def run(self, output: Path, arguments: Sequence[str]) -> Read:
         """Compiles, and returns the files that the result depends on."""
         folder = output.parent
-        file = self.code.write(folder) if isinstance(self.code, Wrapped) else self.code
         rule = folder / "dependencies.d"
         options = [*self.flags]
         if self.lists_files:
             options += ["-MD", "-MF", str(rule)]
         if self.maps_paths:
             options.append(f"-ffile-prefix-map={folder}/=")
-        done = self.compiler.run([*options, str(file), *arguments, "-o", str(output)])
+        for file in self._attempts(folder):
+            done = self.compiler.run([*options, str(file), *arguments, "-o", str(output)])
+            first_error = _COMPILE_ERROR.search(done.stdout)
+            if done.returncode == 0 or not first_error or first_error[0].startswith("<"):
+                break
         _check(done.returncode, done.stdout, output, self.compiler, self.explain)
         read = [str(file), *(each if os.path.exists(each) else UNKNOWN for each in read_rule(rule))]
         # Files in the step's own folder are the cache's, and the first is known to be the user's.
@@ -80,17 +99,31 @@ class Unit:
         own = [str(file), *own_headers(headers, self.compiler, self.flags)]
         marked = any(map(_mentions_mark, own[1:]))
         if isinstance(self.code, Wrapped):
-            marked |= _MARK in self.code.source.text
+            marked |= _MARK in self.code.source.code
         if UNKNOWN in read:
             own, marked = [*own, UNKNOWN], True
         return Read([*read, *_shadows(read, self.flags)], own, marked)
 
+    def _attempts(self, folder: Path) -> Iterator[Path]:
+        """The file to compile, then any other to try if the user's code in it has an error.
+
+        A kernel fails by throwing, so the standard exceptions come unasked. They are slow to parse,
+        and so are left out at first, unless the source plainly names one.
+        """
+        if isinstance(self.code, Path):
+            yield self.code
+            return
+        if not _STANDARD_EXCEPTION.search(self.code.source.code):
+            yield self.code.write(folder, with_exceptions=False)
+        yield self.code.write(folder, with_exceptions=True)
+
 
 def _mentions_mark(path: str) -> bool:
     try:
-        return _MARK.encode() in Path(path).read_bytes()
-    except OSError:
+        contents = read_source(Path(path)).text
+    except BuildError:
         return True
+    return _MARK in contents and _MARK in text.code(contents)
 
 
 @dataclass(frozen=True)
@@ -115,6 +148,7 @@ def compile_library(unit: Unit, link: Link) -> Product:
 
     def make(output: Path) -> Read:
         read = unit.run(output, link.arguments)
+        system.redirect_initializers(output, INITIALIZERS)
         return dataclasses.replace(read, files=[*read.files, *link.inputs])
 
     activity = f"compiling {unit.title} with {unit.compiler.name}"
@@ -128,13 +162,16 @@ def link_objects(objects: Sequence[Product], link: Link) -> Product:
         paths = [str(each.path) for each in objects]
         done = link.compiler.run([*paths, *link.flags, *link.arguments, "-o", str(output)])
         _check(done.returncode, done.stdout, output, link.compiler, link.explain)
+        system.redirect_initializers(output, INITIALIZERS)
         return Read(link.inputs)
 
     digests = [each.digest for each in objects]
     recipe = ["link", link.compiler.identity, digests, _anchored(link.flags), link.arguments]
     linked = cached(recipe, system.SHARED_SUFFIX, f"linking {link.title}", make)
     own = tuple(digest for each in objects for digest in each.own)
-    return dataclasses.replace(linked, own=own, marked=any(each.marked for each in objects))
+    paths = tuple(dict.fromkeys(path for each in objects for path in each.own_paths))
+    marked = any(each.marked for each in objects)
+    return dataclasses.replace(linked, own=own, own_paths=paths, marked=marked)
 
 
 def _check(status: int, printed: str, output: Path, compiler: Compiler, explain: Explain) -> None:
@@ -149,8 +186,8 @@ def read_rule(rule: Path) -> list[str]:
     """The prerequisites in a Makefile rule that a compiler wrote."""
     if not rule.exists():
         return []
-    text = os.fsdecode(rule.read_bytes()).replace("\\\n", " ")
-    words = re.findall(r"(?:\\[ \t#]|[^ \t\n])+", text.partition(": ")[2])
+    listed = os.fsdecode(rule.read_bytes()).replace("\\\n", " ")
+    words = re.findall(r"(?:\\[ \t#]|[^ \t\n])+", listed.partition(": ")[2])
     paths = (re.sub(r"\\([ \t#:])", r"\1", word).replace("$$", "$") for word in words)
     return [os.path.join(os.getcwd(), path) if path[0] != "/" else path for path in paths]
 

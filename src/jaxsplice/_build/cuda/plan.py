@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from jaxsplice._build import text
 from jaxsplice._build.compile import diagnose, glue, plan
 from jaxsplice._build.compile.search import Found, find_libraries, local_folders
 from jaxsplice._build.compile.steps import Unit, Wrapped
@@ -14,6 +15,7 @@ from jaxsplice._build.cuda.split import DeviceRequest
 from jaxsplice._build.cuda.toolchain import Nvcc, architecture_flags, find_nvcc
 from jaxsplice._build.flags import for_host
 from jaxsplice._os import system
+from jaxsplice._signature import Signature, Variant
 
 _FLAGS = (
     "-std=c++17",
@@ -51,9 +53,7 @@ def build(asked: DeviceRequest, *, saving: bool = False) -> plan.Built:
         flags.remove("-std=c++17")
 
     explain = functools.partial(_explain, asked, nvcc)
-    header = "cuda_launch.h" if asked.generated else "cuda_launcher.h"
-    before = f"{plan.prologue(request)}#include <jaxsplice/{header}>\n"
-    main = Wrapped(before, request.source, "\n".join(_epilogue(asked)) + "\n", ".cu")
+    main = Wrapped(_glue(asked), request.source, ".cu")
     codes: list[Wrapped | Path] = [
         main,
         *(path for path in request.sources if path.suffix == ".cu"),
@@ -80,7 +80,7 @@ def _constexpr_flags(asked: DeviceRequest) -> list[str]:
 
     With it, nvcc compiles the arithmetic of std::complex to wrong code and says nothing.
     """
-    uses_complex = any(re.search(r"<complex>|std::complex", text) for text in asked.texts)
+    uses_complex = any(re.search(r"<complex>|std::complex", text.code(t)) for t in asked.texts)
     return [] if uses_complex else ["--expt-relaxed-constexpr"]
 
 
@@ -92,25 +92,32 @@ def _search_flags(asked: DeviceRequest, found: Found) -> Iterator[str]:
         yield f"-Xcompiler=-idirafter{next(words)}" if word == "-idirafter" else word
 
 
-def _epilogue(asked: DeviceRequest) -> Iterator[str]:
+def _glue(asked: DeviceRequest) -> glue.Glue:
     declared = asked.request.declared
+    naming: list[str] = []
+    entries: list[str] = []
     for index, each in enumerate(declared.classes):
-        yield from glue.class_lines(index, each, "js::detail::DeviceLifetime<{}>")
+        naming += glue.class_naming(index, each)
+        entries += glue.class_entries(index, each, "js::detail::DeviceLifetime<{}>")
     for index, signature in enumerate(declared.kernels):
-        if not asked.generated:
+        if asked.generated:
+            naming.append(f'#line 1 "<kernel {index}>"')
+            naming.append(f"JS_DEVICE_FUNCTION(js_device_{index}, ::{signature.name});")
+            launch = functools.partial(_generated_type, index, signature)
+            entries += glue.kernel_entries(index, signature, launch)
+        else:
+            naming += glue.kernel_naming(index, signature)
             uses_arrays = str(bool(signature.arguments or signature.results)).lower()
+            plain = functools.partial(glue.kernel_type, index, declared, views=True)
             wrapper = f"js::detail::Launcher<{{}}, {uses_arrays}>"
-            yield from glue.kernel_lines(index, signature, wrapper, views=True)
-            continue
-        yield f'#line 1 "<kernel {index}>"'
-        yield f"JS_DEVICE_FUNCTION(js_device_{index}, ::{signature.name});"
-        for number, variant in enumerate(signature.variants()):
-            symbol = glue.kernel_symbol(index, variant)
-            readers = glue.readers(glue.parameters(signature, variant))
-            yield f'#line 1 "<kernel {index} variant {number}>"'
-            yield f"using {symbol}_t = js::detail::Generated<js_device_{index}{readers}>;"
-            yield f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);"
-    yield f"JS_EXPORT const bool {glue.witness(declared.texts, declared.types)} = true;"
+            entries += glue.kernel_entries(index, signature, plain, wrapper)
+    header = "cuda_launch.h" if asked.generated else "cuda_launcher.h"
+    return glue.assemble(declared, header, naming, entries)
+
+
+def _generated_type(index: int, signature: Signature, variant: Variant) -> str:
+    readers = glue.readers(glue.parameters(signature, variant))
+    return f"js::detail::Generated<js_device_{index}{readers}>"
 
 
 def _explain(asked: DeviceRequest, nvcc: Nvcc, printed: str) -> str:

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.source import Source, read_source
+from jaxsplice._build.text import code
 
-_NOT_CODE = re.compile(r"""//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'""", re.DOTALL)
 _ATTRIBUTE = re.compile(r"\b(?:__attribute__|__launch_bounds__)\s*\((?:[^()]|\([^()]*\))*\)")
 _INCLUDE = re.compile(r'^[ \t]*#[ \t]*include[ \t]*(["<])([^">\n]+)', re.MULTILINE)
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t](.*)", re.MULTILINE)
@@ -66,10 +66,10 @@ class Code:
         return self._marker(*marks, *more) if more else marker
 
 
-def _declarations(code: str, name: str) -> Iterator[tuple[str, str]]:
+def _declarations(text: str, name: str) -> Iterator[tuple[str, str]]:
     """What stands before the name in each declaration of it, and its first parameter."""
-    for match in re.finditer(rf"\b{name}\s*\(([^,)]*)", code):
-        window = code[max(0, match.start() - 1000) : match.start()]
+    for match in re.finditer(rf"\b{name}\s*\(([^,)]*)", text):
+        window = text[max(0, match.start() - 1000) : match.start()]
         before = re.split(r"[;{}]", window)[-1]
         if re.search(rf"\b{_NOT_A_TYPE}\w+\s+$", before):
             yield before, match[1]
@@ -83,7 +83,7 @@ def scan(source: Source, include_dirs: Sequence[Path], files: Sequence[Path] = (
         if path not in texts:
             texts[path] = read_source(path).text
             queue += _included(texts[path], path.parent, include_dirs, angles=False)
-    own, *headers = (_NOT_CODE.sub(" ", text.replace("\\\n", " ")) for text in texts.values())
+    own, *headers = (code(text).replace('""', " ") for text in texts.values())
     macros = tuple(_DEFINE.findall("\n".join([own, *headers])))
     own, rest = (_ATTRIBUTE.sub(" ", _DIRECTIVE.sub("", t)) for t in (own, "\n;".join(headers)))
     return Code(own + ";", rest, macros, tuple(texts.values()))
@@ -91,7 +91,7 @@ def scan(source: Source, include_dirs: Sequence[Path], files: Sequence[Path] = (
 
 def _included(text: str, beside: Path | None, others: Sequence[Path], angles: bool) -> list[Path]:
     found = []
-    for quote, name in _INCLUDE.findall(text):
+    for quote, name in _INCLUDE.findall(code(text, strings=True)):
         folders = [beside or Path(), *others] if quote == '"' else others if angles else []
         paths = [folder / name for folder in folders if os.path.isfile(folder / name)]
         found += [path.resolve() for path in paths[:1]]

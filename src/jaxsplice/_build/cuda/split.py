@@ -43,7 +43,7 @@ def split(request: Request) -> tuple[Request | None, DeviceRequest | None]:
 
     device = scan(request.cuda, request.include_dirs)
     host = scan(request.source, request.include_dirs, sources)
-    no_host = not request.source.text.strip()
+    no_host = request.source.is_empty
     on_cpu, on_gpu = set[str](), set[str]()
     for each in declared.classes:
         here, there = host.class_rank(each.name), device.class_rank(each.name)

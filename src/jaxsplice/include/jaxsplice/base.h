@@ -27,6 +27,15 @@
 #define JS_NOTE(text) \
   __asm__ volatile(".pushsection .jaxsplice\n.ascii \"<jaxsplice " text ">\"\n.popsection")
 
+// A kernel with no "entry" note is taken to be able to fail, as any is with bounds checks.
+#ifdef JS_DEBUG
+#define JS_NOTE_ENTRY(symbol)
+#else
+#define JS_NOTE_ENTRY(symbol) JS_NOTE("entry " #symbol)
+#endif
+
+static_assert(sizeof(float) == 4 && sizeof(int64_t) == 8, "a macro has changed a basic type");
+
 namespace js {
 
 // What these headers throw. It holds its own text, since <stdexcept> is slow to compile.

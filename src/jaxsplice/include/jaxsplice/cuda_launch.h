@@ -4,16 +4,6 @@
 
 #include "cuda_launcher.h"
 
-// As JS_FUNCTION, for calls on the device.
-#define JS_DEVICE_FUNCTION(Wrapper, name)                                      \
-  struct Wrapper {                                                             \
-    template <class... JsArguments>                                            \
-    JS_INLINE static auto js_invoke(JsArguments&&... js_arguments)             \
-        -> decltype(void(name(static_cast<JsArguments&&>(js_arguments)...))) { \
-      void(name(static_cast<JsArguments&&>(js_arguments)...));                 \
-    }                                                                          \
-  }
-
 namespace js::detail {
 
 inline constexpr int kBlockThreads = 256;

@@ -7,43 +7,6 @@
 #include "match.h"
 #include "parameters.h"
 
-#define JS_EXPORT extern "C" __attribute__((visibility("default")))
-
-// Clang's `flatten` reaches only one call deep, so the one on each_lane stops short of the kernel.
-#ifdef __clang__
-#define JS_FORWARDS __attribute__((always_inline, flatten))
-#else
-#define JS_FORWARDS __attribute__((always_inline))
-#endif
-
-// Wraps a name, which may be overloaded or a template, in a type.
-#define JS_FUNCTION(Wrapper, name)                                             \
-  struct Wrapper {                                                             \
-    template <class... JsArguments>                                            \
-    JS_FORWARDS static auto js_invoke(JsArguments&&... js_arguments) noexcept( \
-        noexcept(name(static_cast<JsArguments&&>(js_arguments)...)))           \
-        -> decltype(void(name(static_cast<JsArguments&&>(js_arguments)...))) { \
-      void(name(static_cast<JsArguments&&>(js_arguments)...));                 \
-    }                                                                          \
-  }
-
-// The notes tell whether the kernel can fail. Without an "entry" note it is taken to.
-#ifdef JS_DEBUG
-#define JS_NOTE_ENTRY(symbol)
-#else
-#define JS_NOTE_ENTRY(symbol) JS_NOTE("entry " #symbol)
-#endif
-
-#define JS_KERNEL_ENTRY(symbol, Kernel)                                  \
-  JS_EXPORT int symbol(::JsCall* js_call) {                              \
-    JS_NOTE_ENTRY(symbol);                                               \
-    if (!Kernel::kPlain) JS_NOTE("context " #symbol);                    \
-    const int js_status = Kernel::call(*js_call);                        \
-    if (!Kernel::kNoexcept && js_status != 0) JS_NOTE("fails " #symbol); \
-    return js_status;                                                    \
-  }                                                                      \
-  static_assert(Kernel::matches, "the function does not match its signature")
-
 namespace js::detail {
 
 struct UsesContext {

@@ -4,30 +4,6 @@
 
 #include "loop.h"
 
-#define JS_INVOKE_ON_SELF(...)                                                    \
-  template <class JsClass, class... JsArguments>                                  \
-  __attribute__((always_inline)) static auto js_invoke(                           \
-      JsClass& js_self, JsArguments&&... js_rest) noexcept(noexcept(__VA_ARGS__)) \
-      -> decltype(void(__VA_ARGS__)) {                                            \
-    void(__VA_ARGS__);                                                            \
-  }
-
-// Wraps a member function's name in a type, as JS_FUNCTION does for a free one. JsAdapter calls
-// only a free function that names the class: no type is deduced from braces.
-#define JS_MEMBER(Wrapper, name)                                                 \
-  struct Wrapper {                                                               \
-    JS_INVOKE_ON_SELF(js_self.name(static_cast<JsArguments&&>(js_rest)...))      \
-    struct JsAdapter {                                                           \
-      JS_INVOKE_ON_SELF(name({js_self}, static_cast<JsArguments&&>(js_rest)...)) \
-    };                                                                           \
-  }
-
-#define JS_CLASS_ENTRIES(symbol, Lifetime)                                                      \
-  JS_EXPORT int symbol##_construct(::JsCall* js_call) { return Lifetime::construct(*js_call); } \
-  JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); }     \
-  JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                            \
-  JS_EXPORT const bool symbol##_constructible = Lifetime::exists
-
 namespace js::detail {
 
 // Callee with its object given, so that only the other parameters are probed.

@@ -1,0 +1,118 @@
+"""Finds the declarations of functions in C++ code that has no comments or strings."""
+
+import dataclasses
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from jaxsplice._build.declarations import CXX_KEYWORDS
+
+_ATTRIBUTE = re.compile(r"\[\[.*?\]\]|\b(?:__attribute__|alignas)\s*\((?:[^()]|\([^()]*\))*\)")
+_LIST = r"\s*(?:<[^<>;(){}]*>\s*)?\(((?:[^(){};]|\([^();]*\)|\{[^{};]*\})*)\)"
+_QUALIFIER = re.compile(r"\b(?:const|volatile|__restrict|__restrict__)\b|\b(?:std|js)::|[\s&]")
+_NAMED_SCOPE = re.compile(
+    r"\b(?:namespace|struct|class|union)\s+(?:[A-Z_]+\s+(?!final))?([\w:]*\w)\s*"
+    r"(?:<[^{]*>\s*)?(?:final\s*)?(?::[^{()]*)?$"
+)
+_OPEN_SCOPE = re.compile(r'(?:\binline\s+namespace\s+\w+|\bnamespace|\bextern\s*"")\s*$')
+_OWNERS = re.compile(r"((?:\w+\s*::\s*)*)$")
+
+
+@dataclass(frozen=True)
+class Function:
+    """One declaration or definition."""
+
+    name: str
+    scope: tuple[str, ...]  # Its namespaces and classes, outermost first.
+    names: tuple[str, ...]  # Those of its parameters. One with no name has "".
+    types: tuple[str, ...]  # As `bare_type` spells them.
+    required: int  # How many parameters have no default.
+    defined: bool
+    conditional: bool  # Whether it stands inside an #if.
+
+    def takes_first(self, class_name: str) -> bool:
+        return bool(self.types) and self.types[0].rpartition("::")[2] == class_name
+
+    def without_first(self) -> "Function":
+        return dataclasses.replace(
+            self, names=self.names[1:], types=self.types[1:], required=self.required - 1
+        )
+
+
+def bare_type(declared: str) -> str:
+    """A type with no qualifiers, reference or spaces."""
+    return _QUALIFIER.sub("", declared)
+
+
+def parameter_lists(code: str, names: Collection[str]) -> Iterator[tuple[str, list[str]]]:
+    """Each of the names that a list in parentheses follows, and the words in that list."""
+    for match in re.finditer(rf"\b({'|'.join(names)})(?={_LIST})", code):
+        yield match[1], re.findall(r"\w+", match[2])
+
+
+def functions(code: str, names: Collection[str]) -> Iterator[Function]:
+    """The functions of these names that are declared outside the body of any function."""
+    code = _ATTRIBUTE.sub(" ", code)
+    events = re.compile(
+        rf"^[ \t]*#[ \t]*(\w*).*|[{{}};]|\b({'|'.join(names)}){_LIST}", re.MULTILINE
+    )
+    scopes: list[tuple[str, ...] | None] = []  # None stands for a body or an initializer.
+    start = conditions = 0
+    for match in events.finditer(code):
+        before = code[start : match.start()]
+        if match[2]:
+            if None not in scopes and not re.search(r"[=(.~]|\)\s*:", _without_angles(before)):
+                owners = re.findall(r"\w+", _OWNERS.findall(_without_angles(before)[-200:])[0])
+                scope = (*(name for each in scopes for name in each or ()), *owners)
+                defined = re.match(r"[^;{]*\{", code[match.end() : match.end() + 2000]) is not None
+                yield _function(match[2], scope, match[3], defined, conditions > 0)
+            continue
+        if match[0] == "{":
+            named = _NAMED_SCOPE.search(before)
+            if _OPEN_SCOPE.search(before):
+                scopes.append(())
+            else:
+                scopes.append(tuple(named[1].split("::")) if named else None)
+        elif match[0] == "}":
+            del scopes[-1:]
+        elif match[1]:
+            conditions += match[1].startswith("if") - (match[1] == "endif")
+        start = match.end()
+
+
+def related_classes(code: str, name: str) -> set[str]:
+    """The words in a class's list of bases, or in the type that it is an alias of."""
+    found = re.findall(
+        rf"\busing\s+{name}\s*=([^;]*)|\btypedef\b([^;]*)\b{name}\s*;"
+        rf"|\b(?:struct|class)\s+{name}\s*(?:final\s*)?:([^;{{]*)",
+        code,
+    )
+    return {word for each in found for word in re.findall(r"\w+", _without_angles("".join(each)))}
+
+
+def _without_angles(code: str) -> str:
+    shorter = re.sub(r"<[^<>]*>", " ", code)
+    return code if shorter == code else _without_angles(shorter)
+
+
+def _function(
+    name: str, scope: tuple[str, ...], listed: str, defined: bool, conditional: bool
+) -> Function:
+    names, types, required = [], [], 0
+    for parameter in _split(listed):
+        declared, has_default, _ = parameter.partition("=")
+        match = re.fullmatch(r"(.*[\w>&*][\s&*]+|.*>)(\w+)\s*", declared, re.DOTALL)
+        is_named = match and match[2] not in CXX_KEYWORDS and bare_type(match[1])
+        names.append(match[2] if match and is_named else "")
+        types.append(bare_type(match[1] if match and is_named else declared))
+        required += not has_default
+    return Function(name, scope, tuple(names), tuple(types), required, defined, conditional)
+
+
+def _split(listed: str) -> Iterator[str]:
+    start = depth = 0
+    for match in re.finditer(r"[<({>)},]|$", listed):
+        depth += (match[0] in ("<", "(", "{")) - (match[0] in (">", ")", "}"))
+        if not match[0] or (match[0] == "," and depth == 0):
+            yield listed[start : match.start()]
+            start = match.end()

@@ -1,0 +1,125 @@
+"""Warns when a C++ function has its signature's parameter names in another order.
+
+Parameters are matched by position, so such a function compiles and gives wrong numbers. A compiler
+does not tell the names, so this reads them from the text, and is silent where that leaves a doubt.
+"""
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxsplice._build import text
+from jaxsplice._build.compile import fortran, glue, outline
+from jaxsplice._build.compile.outline import Function
+from jaxsplice._build.declarations import Declarations
+from jaxsplice._build.source import read_source
+from jaxsplice._errors import BuildError
+
+
+@dataclass(frozen=True)
+class _Wanted:
+    """A function, method or constructor, as its signature has it."""
+
+    title: str
+    text: str
+    name: str
+    owner: str | None
+    names: tuple[str, ...]  # Those of its arguments and statics.
+    count: int  # How many parameters it has, with its results.
+    types: frozenset[tuple[str, ...]]  # Those of its parameters, in each variant.
+
+
+def _wanted(declared: Declarations) -> Iterator[_Wanted]:
+    for kernel in declared.kernels:
+        names = (*(each.name for each in kernel.arguments), *(s.name for s in kernel.statics))
+        listed = [glue.parameters(kernel, variant) for variant in kernel.variants()]
+        types = frozenset(tuple(outline.bare_type(p.declared) for p in each) for each in listed)
+        yield _Wanted(
+            kernel.title, kernel.text, kernel.name, kernel.owner, names, len(listed[0]), types
+        )
+    for each in declared.classes:
+        names = tuple(static.name for static in each.statics)
+        yield _Wanted(each.name, each.text, each.name, each.name, names, len(names), frozenset())
+
+
+def warn_if_swapped(declared: Declarations, source: str, files: Sequence[str | Path]) -> None:
+    """`files` are the user's headers and further sources."""
+    wanted = [each for each in _wanted(declared) if len(each.names) > 1]
+    if not wanted:
+        return
+    texts = [source]
+    for path in map(Path, files):
+        if path.suffix not in fortran.SUFFIXES:
+            with contextlib.suppress(BuildError):
+                texts.append(read_source(path).text)
+    names = {each.name for each in wanted}
+    mentions = re.compile("|".join(names | {each.owner or each.name for each in wanted}))
+    codes = [text.code(each) for each in filter(mentions.search, texts)]
+    # Telling scopes apart is slow, and is needed only if some list of names is out of order.
+    lists = [found for code in codes for found in outline.parameter_lists(code, names)]
+    suspects = [
+        each
+        for each in wanted
+        if any(name == each.name and _is_swapped(each.names, own) for name, own in lists)
+    ]
+    if not suspects:
+        return
+    functions = [found for code in codes for found in outline.functions(code, names)]
+    for each in suspects:
+        if found := _swapped(each, _meant(each, functions, "\n".join(codes))):
+            warnings.warn(
+                f"{each.title}: the C++ function names its parameters ({', '.join(found)}), but the"
+                f" signature has ({', '.join(each.names)}). They are matched by position, so put"
+                f" both in one order ({each.text})",
+                RuntimeWarning,
+                stacklevel=4,
+            )
+
+
+def _is_swapped(wanted: Sequence[str], found: Sequence[str]) -> bool:
+    """Whether the names that both have stand in different orders."""
+    places = [wanted.index(name) for name in found if name in wanted]
+    return places != sorted(places)
+
+
+def _meant(wanted: _Wanted, functions: Sequence[Function], code: str) -> list[Function]:
+    """The functions that the glue may call, with only the parameters that the signature gives."""
+    if re.search(rf"#\s*define\s+{wanted.name}\b", code):
+        return []
+    named = [each for each in functions if each.name == wanted.name]
+    free = [each for each in named if not each.scope]
+    if wanted.owner is None:
+        used = re.findall(
+            rf"\busing\s+(?:namespace\s[\w:\s]*?(\w+)|[\w:]*?(\w+)::{wanted.name})\s*;", code
+        )
+        spaces = {name for pair in used for name in pair}
+        choices = [free, [each for each in named if each.scope and each.scope[-1] in spaces]]
+    else:
+        adapters = [each.without_first() for each in free if each.takes_first(wanted.owner)]
+        members = [each for each in named if each.scope[-1:] == (wanted.owner,)]
+        related = outline.related_classes(code, wanted.owner)
+        inherited = [each for each in named if each.scope and each.scope[-1] in related]
+        own = [each for each in members if len(each.scope) == 1]
+        choices = [adapters, own, members, inherited]
+    for choice in choices:
+        plain = [each.without_first() if each.takes_first("Context") else each for each in choice]
+        if fitting := [each for each in plain if each.required <= wanted.count <= len(each.names)]:
+            # The names of a definition are those that its body uses.
+            defined = [each for each in fitting if each.defined]
+            bodies = {each.types for each in defined}
+            return defined + [e for e in fitting if not e.defined and e.types not in bodies]
+    return []
+
+
+def _swapped(wanted: _Wanted, functions: Sequence[Function]) -> tuple[str, ...]:
+    """The names of a function that is surely called and surely out of order, or nothing."""
+    count = len(wanted.names)
+    swapped = [each for each in functions if _is_swapped(wanted.names, each.names[:count])]
+    exact = [each for each in functions if each.types in wanted.types and not each.conditional]
+    sure = [each for each in swapped if each in exact and each.defined]
+    if not sure and len(swapped) == len(functions):
+        sure = swapped
+    return tuple(name or "_" for name in sure[0].names[:count]) if sure else ()

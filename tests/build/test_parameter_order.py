@@ -1,0 +1,95 @@
+"""A C++ function that has its signature's names in another order is warned of, and no other."""
+
+import warnings
+
+import pytest
+
+import jaxsplice as js
+from jaxsplice._build.compile.parameter_order import warn_if_swapped
+from jaxsplice._build.declarations import declare
+
+FUNCTION = ["f(a: T, b: T) -> T"]
+METHOD = ["class Box()", "Box.f(a: f32, b: f32) -> f32"]
+RIGHT, WRONG = "void f(float a, float b, float& y)", "void f(float b, float a, float& y)"
+WARNING = r"f: .*parameters \(b, a\), but the signature has \(a, b\)"
+
+SWAPPED = [
+    (FUNCTION, f"{WRONG} {{}}"),
+    (FUNCTION, "template <class T = float>\nJS_KERNEL void f(const T& b, T const a, T& y) {}"),
+    (
+        FUNCTION,
+        "void f(js::Context& c, js::In<float, 0> b, js::In<float,0>a, js::Out<float, 0>) {}",
+    ),
+    (
+        FUNCTION,
+        f"// {RIGHT};\nvoid f(float b /* a */, float a, // b\n float&, int k = g(1, 2)) {{}}",
+    ),
+    (FUNCTION, f"{RIGHT};\n{WRONG} {{}}"),
+    (FUNCTION, f"{RIGHT} {{}} void f(double b, double a, double& y) {{}}"),
+    (FUNCTION, f'namespace {{ extern "C" {{ __attribute__((hot)) {WRONG} noexcept {{}} }} }}'),
+    (FUNCTION, f"namespace n {{ {WRONG} {{}} }} using n::f;"),
+    (FUNCTION, f"namespace m::n {{ {WRONG} {{}} }} using namespace m::n;"),
+    (FUNCTION, f"#ifndef GUARD\n#define GUARD\n{WRONG} {{}}\n#endif"),
+    (FUNCTION, f"#if 0\n{RIGHT} {{}}\n#else\n{WRONG} {{}}\n#endif"),
+    (FUNCTION, f"{WRONG} {{}} void g(float a, float b, float& y) {{ f(a, b, y); }}"),
+    (["f(a: f32, *, b: float)"], "void f(float b, double a) {}"),
+    (METHOD, f"class Box final {{ public: {WRONG} const {{}} }}; struct B {{ {RIGHT}; }};"),
+    (METHOD, f"struct Box {{ {RIGHT}; }}; void Box::f(float b, float a, float& y) {{}}"),
+    (METHOD, f"struct Box {{ {RIGHT}; }}; void f(Box& s, float b, float a, float& y) {{}}"),
+    (METHOD, f"struct Base {{ {WRONG} {{}} }}; struct Box : Base {{}};"),
+    (METHOD, f"template <class T> struct Any {{ {WRONG} {{}} }}; using Box = Any<int>;"),
+    (["class f(a: int, b: int)"], "struct f { explicit f(int b, int a) : n(a) {} int n; };"),
+]
+FINE = [
+    (FUNCTION, f"{RIGHT} {{}} // {WRONG} {{}}"),
+    (FUNCTION, f'{RIGHT} {{}} auto s = R"(\n{WRONG} {{}})";'),
+    (FUNCTION, "void f(float x, float a, float& y) {}"),
+    (FUNCTION, "void f(float b, float x, float& a) {}"),
+    (FUNCTION, f"{WRONG};\n{RIGHT} {{}}"),
+    (FUNCTION, f"{RIGHT} {{}} void g(float a, float b, float& y) {{ f(b, a, y); }}"),
+    (FUNCTION, f"namespace n {{ {WRONG} {{}} }} {RIGHT} {{ n::f(b, a, y); }}"),
+    (FUNCTION, f"struct S {{ {WRONG} {{}} }}; {RIGHT} {{}}"),
+    (FUNCTION, f"float f(float b, float a) {{}} void f(Vec b, Vec a, Vec& y) {{}} {RIGHT} {{}}"),
+    (FUNCTION, f"#ifdef OLD\n{WRONG} {{}}\n#else\n{RIGHT} {{}}\n#endif"),
+    (FUNCTION, f"{WRONG} {{}}\n#define f g\n"),
+    (METHOD, f"struct Box {{ {WRONG}; }}; void f(Box& s, float a, float b, float& y) {{}}"),
+    (
+        METHOD,
+        f"{WRONG} {{}} namespace n {{ struct Box {{ {WRONG}; }}; }} struct Box {{ {RIGHT}; }};",
+    ),
+]
+
+
+@pytest.mark.parametrize(("signatures", "source"), SWAPPED)
+def test_swapped(signatures, source):
+    with pytest.warns(RuntimeWarning, match=WARNING):
+        warn_if_swapped(declare(signatures, None), source, [])
+
+
+@pytest.mark.parametrize(("signatures", "source"), FINE)
+def test_fine(signatures, source):
+    with warnings.catch_warnings(action="error"):
+        warn_if_swapped(declare(signatures, None), source, [])
+
+
+def test_in_any_file_and_from_the_cache(tmp_path, processes):
+    for name in ("f.h", "f.cc"):
+        (tmp_path / name).write_text(f"{WRONG} {{ y = a / b; }}")
+    for source, options in [
+        (f"{WRONG} {{ y = a / b; }}", {}),
+        ("#include <f.h>", {"include_dirs": [tmp_path]}),
+        (None, {"sources": [tmp_path / "f.cc"]}),
+    ]:
+        for _ in range(2):
+            processes.clear()
+            with pytest.warns(RuntimeWarning, match=WARNING) as warned:
+                js.native(source, "f(a: f32, b: f32) -> f32", **options)
+            assert [each.filename for each in warned] == [__file__]
+        assert not processes
+
+
+def test_in_a_launcher(monkeypatch):
+    monkeypatch.setattr("jaxsplice._build.cuda.code.can_build", lambda: False)
+    launcher = "void f(js::Context&, js::In<float, 0> b, js::In<float, 0> a, js::Out<float, 0>) {}"
+    with pytest.warns(RuntimeWarning, match=WARNING):
+        js.native(f"{RIGHT} {{ y = a / b; }}", "f(a: f32, b: f32) -> f32", cuda=launcher)
