@@ -5,6 +5,7 @@ import dataclasses
 import os
 import shutil
 import stat
+import time
 
 import pytest
 from support import run_python
@@ -149,6 +150,7 @@ def test_eight_processes_at_once_after_a_killed_build(cache, tmp_path):
     printed = run_python(
         """
         import os
+import time
 
         def start():
             if child := os.fork():
@@ -180,6 +182,7 @@ def test_the_size_limit_removes_the_least_lately_used(cache, monkeypatch, proces
     value(flags=["-DVALUE=1"])
     value(flags=["-DVALUE=2"])
     value(flags=["-DVALUE=1"])
+    time.sleep(0.05)  # What was used within a tick of a build's start is spared.
     (cache / "notes").mkdir()
     limit = sum(each.size for each in cache_folder.usage(cache)) + 2000
     monkeypatch.setenv("JAXSPLICE_CACHE_SIZE", str(limit))

@@ -35,6 +35,8 @@ pathlib.Path("global.cc").write_text(GLOBAL)
 fails_until_mended(lambda: js.native(KERNEL, SIGNATURE, sources=["global.cc"]))
 subprocess.run("$CXX -c -fPIC global.cc && ar rcs libglobal.a global.o", shell=True, check=True)
 fails_until_mended(lambda: js.native(KERNEL, SIGNATURE, libraries=["./libglobal.a"]))
+subprocess.run("$CXX -shared global.o -o libshared.so", shell=True, check=True)
+fails_until_mended(lambda: js.native(KERNEL, SIGNATURE, libraries=["./libshared.so"]))
 with pytest.raises(js.BuildError, match="initializer threw int"):
     js.native("int n = (throw 1, 0); void f() {}", "f()")
 """

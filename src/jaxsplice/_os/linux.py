@@ -112,6 +112,10 @@ def shared_file(name: str) -> str:
     return f"lib{name}{SHARED_SUFFIX}"
 
 
+def is_shared_file(path: str) -> bool:
+    return re.search(r"\.so(\.\d+)*$", path) is not None
+
+
 def name_of_library(file: str) -> str | None:
     """The name by which a file is linked: "z" for libz.so.1, and None for what is no library."""
     match = _LIBRARY_FILE.fullmatch(file)
@@ -182,7 +186,22 @@ def files_of_link_flag(value: str) -> list[str]:
 # Loading.
 
 _CXX_LIBRARY = "libstdc++.so.6"
+_UNCAUGHT = re.compile(r"throwing an instance of '(.*)'(?:\s*what\(\): +((?s:.*)))?")
 _VERSION_CLASH = re.compile(r"(/[^:]*libstdc\+\+[^:]*): version `([^']+)' not found")
+
+
+def is_loaded(library: str) -> bool:
+    try:
+        ctypes.CDLL(library, os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return True
+
+
+def uncaught_exception(printed: str) -> str | None:
+    """The type and text of the C++ exception that ended a process, from what it printed."""
+    match = _UNCAUGHT.search(printed)
+    return match and ": ".join(filter(None, match.groups())).strip()
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxsplice._build import text
 from jaxsplice._build.cache.stamps import UNKNOWN
 from jaxsplice._build.cache.store import Product, Read, cached
-from jaxsplice._build.compile import macros
+from jaxsplice._build.compile import macros, trial
 from jaxsplice._build.compile.glue import INITIALIZERS, Glue
 from jaxsplice._build.compile.headers import own_headers
 from jaxsplice._build.compile.toolchain import Compiler
@@ -137,6 +137,11 @@ class Link:
     inputs: tuple[str, ...]  # The files among them.
     explain: Explain
 
+    def finish(self, library: Path) -> None:
+        """Sees to it that no initializer's throw ends the process that loads the library."""
+        system.redirect_initializers(library, INITIALIZERS)
+        trial.try_loading(self.title, self.inputs)
+
 
 def compile_object(unit: Unit) -> Product:
     activity = f"compiling {unit.title} with {unit.compiler.name}"
@@ -148,7 +153,7 @@ def compile_library(unit: Unit, link: Link) -> Product:
 
     def make(output: Path) -> Read:
         read = unit.run(output, link.arguments)
-        system.redirect_initializers(output, INITIALIZERS)
+        link.finish(output)
         return dataclasses.replace(read, files=[*read.files, *link.inputs])
 
     activity = f"compiling {unit.title} with {unit.compiler.name}"
@@ -162,7 +167,7 @@ def link_objects(objects: Sequence[Product], link: Link) -> Product:
         paths = [str(each.path) for each in objects]
         done = link.compiler.run([*paths, *link.flags, *link.arguments, "-o", str(output)])
         _check(done.returncode, done.stdout, output, link.compiler, link.explain)
-        system.redirect_initializers(output, INITIALIZERS)
+        link.finish(output)
         return Read(link.inputs)
 
     digests = [each.digest for each in objects]
