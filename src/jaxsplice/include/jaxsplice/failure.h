@@ -9,10 +9,17 @@
 
 #include "context.h"
 
+// For code that every library has and that hardly runs. Optimising it would slow each build.
+#if defined(__clang__) || defined(__CUDACC__)
+#define JS_SELDOM __attribute__((cold, noinline))
+#else
+#define JS_SELDOM __attribute__((cold, noinline, optimize("O0")))
+#endif
+
 namespace js::detail {
 
 // Reports the exception in flight, by its type's name.
-__attribute__((cold, noinline)) inline int report(JsContext* context) noexcept {
+JS_SELDOM inline int report(JsContext* context) noexcept {
   const std::type_info* type = abi::__cxa_current_exception_type();
   const char* mangled = type ? type->name() : "unknown exception";
   int status = 0;

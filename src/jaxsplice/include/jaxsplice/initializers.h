@@ -18,7 +18,7 @@ struct Initializers {
   uint64_t count;   // Likewise.
 };
 
-inline void run_initializers(int, char**, char**) noexcept;
+JS_SELDOM inline void run_initializers(int, char**, char**) noexcept;
 
 }  // namespace js::detail
 
@@ -31,6 +31,11 @@ __attribute__((visibility("default"))) char js_initializer_failure[2048];
 
 namespace js::detail {
 
+JS_SELDOM inline void note_initializer_failure(JsContext*, const char* type, const char* message) {
+  __builtin_snprintf(js_initializer_failure, sizeof(js_initializer_failure), "%s: %s", type,
+                     message);
+}
+
 inline void run_initializers(int argc, char** argv, char** environment) noexcept {
   const uintptr_t list = reinterpret_cast<uintptr_t>(&js_initializers) + js_initializers.offset;
   try {
@@ -39,10 +44,7 @@ inline void run_initializers(int argc, char** argv, char** environment) noexcept
     }
   } catch (...) {
     JsContext context{};
-    context.fail = [](JsContext*, const char* type, const char* message) {
-      __builtin_snprintf(js_initializer_failure, sizeof(js_initializer_failure), "%s: %s", type,
-                         message);
-    };
+    context.fail = note_initializer_failure;
     report(&context);
   }
 }
