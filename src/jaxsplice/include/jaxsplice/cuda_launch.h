@@ -3,6 +3,7 @@
 #define JAXSPLICE_CUDA_LAUNCH_H_
 
 #include "cuda_launcher.h"
+#include "glue.h"
 
 namespace js::detail {
 
