@@ -16,6 +16,7 @@ from jaxsplice._jax.traces import at_top_level
 from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops.arguments import call_op
 from jaxsplice._ops.eager import compile_calls
+from jaxsplice._ops.integers import common_integers, is_narrow, overlap, weak_integer_outside
 from jaxsplice._order.borrowed import snapshot
 from jaxsplice._signature import Kind, bind_arguments, bind_statics
 from jaxsplice._signature.types import BY_NUMPY, NEEDS_X64
@@ -56,7 +57,10 @@ class Op:
         self._arity = len(signature.arguments)
         required = any(static.default is None for static in signature.statics)
         self._defaults = None if required else bind_statics(signature.title, signature.statics, {})
-        self._small_ints = _safe_ints(kernel)
+        allowed = [common_integers(signature, index) for index in range(self._arity)]
+        # The Python ints that fit every argument, and jit's own 32 bits.
+        self._small_ints = overlap(range(-(2**31), 2**31), *allowed)
+        self._narrow = [(index, each) for index, each in enumerate(allowed) if is_narrow(each)]
         self.__name__ = signature.name
         self.__qualname__ = signature.title
         self.__doc__ = signature.text
@@ -74,11 +78,21 @@ class Op:
                 if not isinstance(value, Array):
                     break
             else:
-                return self._eager(statics, receiver, *args, *handle)
-            if all(isinstance(value, Array) or self._survives_jit(value) for value in args):
+                if not (self._narrow and self._has_weak_overflow(args)):
+                    return self._eager(statics, receiver, *args, *handle)
+            plain = all(isinstance(value, Array) or self._survives_jit(value) for value in args)
+            if plain and not self._has_weak_overflow(args):
                 own = [snapshot(each) if type(each) is np.ndarray else each for each in args]
                 return self._eager(statics, receiver, *own, *handle)
         return call_op(self._definition, statics, receiver, args + handle)
+
+    def _has_weak_overflow(self, args: Sequence[object]) -> bool:
+        """Inside jit, the checks would no longer see the values of a weak array."""
+        for index, allowed in self._narrow:
+            weak = getattr(args[index], "weak_type", False)
+            if weak and weak_integer_outside(args[index], allowed) is not None:
+                return True
+        return False
 
     def _split_instance(
         self, args: tuple[object, ...]
@@ -225,12 +239,3 @@ class Op:
                 f" {tuple(inexact)}; got {wrt!r}"
             )
         return tuple(inexact[str(name)] for name in names)
-
-
-def _safe_ints(kernel: Kernel) -> range:
-    """The Python ints that fit every integer argument, and jit's own 32 bits."""
-    signature = kernel.signature
-    dtypes = {signature.dtype(a, v) for a in signature.arguments for v in signature.variants()}
-    integers = [np.dtype(np.int32), *(d.value for d in dtypes if d.kind is Kind.INTEGER)]
-    limits = [np.iinfo(each.name) for each in integers]
-    return range(max(each.min for each in limits), min(each.max for each in limits) + 1)

@@ -3,6 +3,7 @@
 import dataclasses
 import time
 
+from jaxsplice._build.binary import notes
 from jaxsplice._build.binary.keys import Identity, key_of
 from jaxsplice._build.binary.loader import Binary, open_library, warn_if_stale
 from jaxsplice._build.cache import store
@@ -18,6 +19,7 @@ class Fresh:
 
     binary: Binary
     marked: bool  # Whether JS_KERNEL stands anywhere in the user's files.
+    own_paths: tuple[str, ...]  # Those files, besides the source.
 
 
 def build_and_load(request: Request) -> Fresh:
@@ -32,7 +34,7 @@ def build_and_load(request: Request) -> Fresh:
         built = build(request)
         binary = _load(request, built)
     store.trim(started)
-    return Fresh(binary, built.product.marked)
+    return Fresh(binary, built.product.marked, built.product.own_paths)
 
 
 def build(request: Request) -> plan.Built:
@@ -46,4 +48,9 @@ def identify(request: Request, built: plan.Built) -> Identity:
 def _load(request: Request, built: plan.Built) -> Binary:
     warn_if_stale(built.shared)
     identity = identify(request, built)
-    return open_library(built.product.path, identity, request.declared, built.shared)
+    try:
+        infallible = notes.infallible([built.product.path.read_bytes()])
+    except OSError as error:
+        raise BuildError(f"{request.declared.title}: cannot read its build: {error}") from None
+    binary = open_library(built.product.path, identity, request.declared, built.shared)
+    return dataclasses.replace(binary, infallible=infallible)

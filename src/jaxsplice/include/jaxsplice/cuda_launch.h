@@ -3,16 +3,7 @@
 #define JAXSPLICE_CUDA_LAUNCH_H_
 
 #include "cuda_launcher.h"
-
-// As JS_FUNCTION, for calls on the device.
-#define JS_DEVICE_FUNCTION(Wrapper, name)                                      \
-  struct Wrapper {                                                             \
-    template <class... JsArguments>                                            \
-    JS_INLINE static auto js_invoke(JsArguments&&... js_arguments)             \
-        -> decltype(void(name(static_cast<JsArguments&&>(js_arguments)...))) { \
-      void(name(static_cast<JsArguments&&>(js_arguments)...));                 \
-    }                                                                          \
-  }
+#include "glue.h"
 
 namespace js::detail {
 
@@ -180,6 +171,7 @@ __global__ void __launch_bounds__(kBlockThreads)
 template <class Callee, class... Params>
 struct Generated {
   static constexpr bool matches = fits<Callee, typename Params::Passed...>();
+  static constexpr bool kPlain = true, kNoexcept = false;
 
   static int call(const JsCall& call) {
     if constexpr (matches) launch(call, *static_cast<const JsBatch*>(call.data));
