@@ -120,6 +120,8 @@ _MAKERS = {
     "transposes": _bilinear,
 }
 NAMES = tuple(_MAKERS)
+# The others call Python, which may raise, so the devices share their status.
+INFALLIBLE = ("native, jvp", "native batch, reference")
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.sharding import NamedSharding
 from sharding.meshes import KINDS, assert_close, make_mesh, put, random, run, shard_shape
-from sharding.subjects import NAMES, library, subject, twin
+from sharding.subjects import INFALLIBLE, NAMES, library, subject, twin
 
 import jaxsplice as js
 from jaxsplice._core import sums
@@ -90,7 +90,7 @@ def test_matches_one_device_without_gathering(layout, name, transformation, vmap
     backward = transformation in ("grad", "checkpoint", "second order")
     # The gradient of a replicated argument is replicated too, so it has to be gathered.
     if not (backward and any("r" in uses for _, _, uses in levels)):
-        assert collectives <= ({"all-reduce"} if backward else set())
+        assert collectives <= ({"all-reduce"} if backward or name not in INFALLIBLE else set())
     if transformation == "call":
         assert found.size == np.prod(shard_shape(found)) * mesh.size
 
@@ -230,4 +230,4 @@ def test_wide_types_and_static_text(x64):
     (y, n), collectives = run(lambda x: tag(x, label=label), put(make_mesh(x=4), x, "x"))
     np.testing.assert_array_equal(y, x.conj())
     np.testing.assert_array_equal(n, len(label) << 40)
-    assert not collectives
+    assert collectives == {"all-reduce"}  # Of its status.

@@ -140,7 +140,7 @@ def test_ops_carry_their_names(devices, tmp_path):
     arguments = random(3, 2), put(make_mesh(x=devices), random(4, 2), "x")
     jaxpr = str(function.trace(*arguments).jaxpr)
     lines = function.lower(*arguments).compile().as_text().splitlines()
-    calls = [line.partition("op_name=")[2].split()[0] for line in lines if "custom-call(" in line]
+    calls = [line.partition("op_name=")[2].split()[0] for line in lines if '="jaxsplice"' in line]
     with jax.profiler.trace(tmp_path, create_perfetto_trace=True):
         function(*arguments).block_until_ready()
     (trace,) = tmp_path.rglob("perfetto_trace.json.gz")

@@ -34,12 +34,12 @@ def test_each_device_has_its_own_object(Store, jit, check_vma):
     assert step(stores, x).tolist() == [pushed(*row, *row) for row in x.reshape(4, 2)]
 
 
-def test_calls_need_no_collective_and_unwrap_in_order():
+def test_calls_share_only_their_status_and_unwrap_in_order():
     mesh = make_mesh(x=4)
     stores = PythonStore.per_device(mesh, "x", 3)
     push = jax.shard_map(lambda x: stores.push(x[0]), mesh=mesh, in_specs=P("x"), out_specs=None)
     _, collectives = run(push, jnp.arange(4))
-    assert not collectives
+    assert collectives == {"all-reduce"}
     assert [(each.dim, each.state) for each in stores.unwrap()] == [(3, i + 1) for i in range(4)]
     assert repr(stores) == "<PythonStore(dim=3, per 'x')>"
 

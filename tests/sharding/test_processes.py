@@ -139,6 +139,15 @@ found["read"] = whole(lowered.compile()(store, numbers))
 js.tap(lambda x: seen.append(x.tolist()), numbers)
 found["state"], found["seen"] = store.unwrap().state, seen
 
+invert = js.host("invert(x: i32) -> f32")(lambda x: 1 / int(x))
+on_shards = jax.shard_map(invert, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+for name, each in {"automatic": invert, "shard_map": on_shards}.items():
+    total = jax.jit(lambda x: each(x).sum())
+    try:
+        whole(total(numbers))
+    except Exception as error:
+        found[name] = [str(error), whole(total(put(np.ones(16, np.int32), "x")))]
+
 try:
     js.jit(lambda x: js.tap(lambda x: 1 / process, x))(numbers)
     js.sync()
@@ -174,4 +183,8 @@ def test_two_processes_match_one():
         assert found["read"] == (np.arange(16) + pushed(1, 120)).tolist()
         assert found["seen"] == [list(range(16))] * 2
         assert "ZeroDivisionError" in found["failure"]
+        for failure, next_call in (found["automatic"], found["shard_map"]):
+            assert "invert: " in failure
+            assert "ZeroDivisionError" in failure
+            assert next_call == 16
     assert both[0]["text"] == both[1]["text"]

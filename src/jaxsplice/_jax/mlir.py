@@ -15,7 +15,7 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import AbstractMesh
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxsplice._jax import effects
+from jaxsplice._jax import effects, finished
 from jaxsplice._jax.features import OPS, ORDER
 
 _MLIR = "jax.interpreters.mlir"
@@ -117,6 +117,10 @@ class Context:
     def keep_alive(self, value: object) -> None:
         """Ties `value` to the program, both as lowered and as compiled."""
         self._program.add_keepalive(value)
+
+    def when_lowered(self, finish: finished.Finish) -> None:
+        """Has `finish` read or change the whole program, once it is complete."""
+        finished.call_when_lowered(self._program, finish)
 
     def lower(
         self, function: Callable[..., Sequence[ArrayLike]], values: Sequence[ir.Value]

@@ -87,10 +87,16 @@ class CustomCall:
                 values,
                 attributes={"op": self.title, **dict(self.attributes)},
                 aliases=dict(self.aliases),
-                operand_orders=self.operand_orders,
-                result_orders=self.result_orders,
+                operand_orders=_unless_empty(self.operand_orders, context.operands),
+                result_orders=_unless_empty(self.result_orders, context.results),
                 ordered=self.ordered,
             )
+
+
+def _unless_empty(orders: Sequence[AxisOrder], arrays: Sequence[Shaped]) -> list[AxisOrder]:
+    """An empty array has no order to speak of, and XLA aborts if it is asked for two."""
+    pairs = zip(orders, arrays, strict=False)
+    return [None if 0 in array.shape else order for order, array in pairs]
 
 
 _custom_call_p = Primitive("jaxsplice_call")
@@ -101,7 +107,8 @@ _custom_call_p.multiple_results = True
 def _abstract_eval(
     *operands: ShapedArray, call: CustomCall, results: Sequence[ShapedArray]
 ) -> tuple[Sequence[ShapedArray], set[Effect]]:
-    return results, {effects.ORDERED} if call.ordered else set()
+    # With every token, since XLA also miscompiles a shard_map whose only operand is one token.
+    return results, set(effects.TOKENS) if call.ordered else set()
 
 
 mlir.define_lowering(

@@ -1,5 +1,6 @@
 """Lays a batch out as the runtime expects it, and emits the one custom call that runs it."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -13,9 +14,9 @@ from jaxsplice._core.levels import BatchLayout, Levels
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import Shape
 from jaxsplice._errors import Error
-from jaxsplice._jax import mlir
+from jaxsplice._jax import mlir, partitioner
 from jaxsplice._kernels.kernel import Target
-from jaxsplice._lowering import once, per_shard
+from jaxsplice._lowering import finish, folded, once, per_shard, stored
 from jaxsplice._lowering.custom_call import CustomCall
 
 # A call whose platform is known, and whose operands are laid out. It exists only while lowering.
@@ -29,20 +30,29 @@ def call_kernel(
     levels: Sequence[Levels],
     operands: Sequence[Array],
     copies: tuple[str, ...] = (),
+    can_fail: bool = True,
 ) -> list[Array]:
     """One custom call for the whole batch. The runtime loops, and broadcasts axes of size 1.
 
     `copies` names the axes of a shard_map along which devices would make the same write.
     """
     layout = spec.batch_layout(levels, operands)
+    call, arrays = describe(spec, target, layout), laid_out(spec, layout, operands)
+    shapes = [layout.shape + result.shape for result in spec.results]
+    folds = folded.is_needed(call.operand_orders, (each.shape for each in arrays))
+    folds = folds or folded.is_needed(call.result_orders, shapes)
     with jax.named_scope(spec.title):
         results = _kernel_p.bind(
-            *laid_out(spec, layout, operands),
+            *(folded.fold(call.operand_orders, arrays) if folds else arrays),
             spec=spec,
             target=target,
             layout=layout,
+            call=folded.call(call) if folds else call,
             copies=copies,
+            can_fail=can_fail,
         )
+    if folds:
+        results = folded.unfold(call.result_orders, results)
     return list(map(layout.restored, results))
 
 
@@ -78,7 +88,7 @@ def describe(spec: Spec, target: Target, layout: BatchLayout) -> CustomCall:
 
 @_kernel_p.def_effectful_abstract_eval
 def _abstract_eval(
-    *operands: ShapedArray, spec: Spec, target: Target, layout: BatchLayout, copies: tuple[str, ...]
+    *operands: ShapedArray, spec: Spec, target: Target, layout: BatchLayout, **lowering: object
 ) -> tuple[list[ShapedArray], frozenset[Effect]]:
     arguments, handle = spec.split_operands(operands)
     every, none = (True,) * len(layout.sizes), (False,) * len(layout.sizes)
@@ -97,13 +107,15 @@ def _lower(
     spec: Spec,
     target: Target,
     layout: BatchLayout,
+    call: CustomCall,
     copies: tuple[str, ...],
+    can_fail: bool,
 ) -> list[ir.Value]:
     if context.for_export and not spec.kernel.exportable:
         raise not_exportable(spec.title)
     if spec.receiver is not None:
         spec.receiver.lowered(context)
-    return emit(context, values, target, describe(spec, target, layout), layout.shape, copies)
+    return emit(context, values, target, call, layout.shape, copies, can_fail)
 
 
 mlir.define_lowering(_kernel_p, _lower)
@@ -123,13 +135,19 @@ def emit(
     call: CustomCall,
     batch: Shape = (),
     copies: tuple[str, ...] = (),
+    can_fail: bool = True,
 ) -> list[ir.Value]:
     """Emits a kernel's call. On several devices an ordered one runs once, and a pure one on each
-    shard of `batch`.
+    shard of `batch`. If it fails on any device, it fails on all.
     """
     # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
     if target.registration is not None:
         context.keep_alive(target.registration)
+    context.when_lowered(finish.finish)
+    # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
+    known = call.ordered or context.automatic_devices == 1 or partitioner.is_available()
+    if can_fail and context.total_devices > 1 and known:
+        call = dataclasses.replace(call, attributes=(*call.attributes, (stored.FAILS, "1")))
     if call.ordered:
         results = once.lower(context, values, call, copies)
     else:

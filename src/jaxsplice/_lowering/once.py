@@ -1,10 +1,10 @@
 """Runs a call that has effects once in each process, however many devices run the program.
 
 One device of each process makes the call with the whole of its arguments. All devices then take the
-results of the first, so an array that JAX treats as replicated really is.
+results of the first, so an array that JAX treats as replicated really is. If the call fails,
+`together.py` makes the other devices fail too.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -21,15 +21,12 @@ from jaxsplice._jax import meshes, mlir
 from jaxsplice._kernels import cuda, handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._kernels.python import HostKernel
+from jaxsplice._lowering import stored
 from jaxsplice._lowering.custom_call import CustomCall
 from jaxsplice._signature import Statics, parse
 
 Names = tuple[str, ...]
 """Axes of a mesh."""
-
-# A device that failed by itself would leave the others waiting in a collective, until XLA aborts
-# the process. So the call writes its error in a buffer of this size, and every device raises it.
-_REPORT_BYTES = 8192
 
 
 def lower(
@@ -52,7 +49,9 @@ def lower(
         return call.lower(context, values)
 
     def body(*operands: Array) -> list[Array]:
-        return _on_one_device(call, free + copies, operands, context.results)
+        # Outside a shard_map, devices that share the call's status at once wait for it anyway.
+        waited_for = stored.FAILS in dict(call.attributes) and context.shard_map_mesh is None
+        return _on_one_device(call, free + copies, operands, context.results, waited_for)
 
     if free:
         whole = PartitionSpec()
@@ -79,33 +78,33 @@ def _mesh(context: mlir.Context) -> AbstractMesh:
 
 
 def _on_one_device(
-    call: CustomCall, axes: Names, operands: Sequence[Array], types: Sequence[ShapedArray]
+    call: CustomCall,
+    axes: Names,
+    operands: Sequence[Array],
+    types: Sequence[ShapedArray],
+    waited_for: bool,
 ) -> list[Array]:
-    # The two sums are also barriers. They order the call against the reads that other devices make
-    # inside a shard_map.
-    (report,) = _fence(call.title, jnp.zeros(_REPORT_BYTES, jnp.uint8))
-    report = jax.lax.psum(report, axes)
-    reporting = dataclasses.replace(
-        call,
-        attributes=(*call.attributes, ("report", "1")),
-        aliases=(*call.aliases, (len(operands), len(types))),
-    )
+    # The barriers order the call against the reads that other devices make inside a shard_map.
+    _barrier(call.title, axes)
     index = jax.lax.axis_index(axes)
-    *results, report = jax.lax.cond(
+    results = jax.lax.cond(
         index == _first_of_process(call, axes),
-        lambda: reporting([*operands, report], [*types, report]),
-        lambda: [*(jnp.zeros(like.shape, like.dtype) for like in types), report],
+        lambda: call(operands, types),
+        lambda: [jnp.zeros(like.shape, like.dtype) for like in types],
     )
-    if jax.process_count() > 1:
-        failed = jax.lax.pmin(jnp.where(report[0] != 0, index, np.iinfo(np.int32).max), axes)
-        report = jnp.where(index == failed, report, 0)
-    results = [_from_first(result, index, axes) for result in results]
-    _, *results = _fence(call.title, jax.lax.psum(report, axes), *results)
-    return results
+    if not waited_for:
+        _barrier(call.title, axes)
+    return [_from_first(result, index, axes) for result in results]
+
+
+def _barrier(title: str, axes: Names) -> None:
+    """No device makes a later ordered call until all have made their earlier ones."""
+    (mark,) = _fence(title, jnp.zeros(1, jnp.uint8))
+    _fence(title, jax.lax.psum(mark, axes))
 
 
 def _fence(title: str, *arrays: Array) -> list[Array]:
-    """Gives the arrays back in program order. The first is a report, which it raises if any."""
+    """Gives the arrays back in program order. The first is a mark: an empty report."""
     aliases = tuple((index, index) for index in range(len(arrays)))
     return CustomCall(title, handlers.FENCE, aliases=aliases, ordered=True)(arrays, arrays)
 

@@ -6,6 +6,8 @@ will not do: it splits operands of size 1, and shows the kernel the padding of u
 will jax.custom_partitioning, which puts an address in the program and so defeats export and caches.
 """
 
+import dataclasses
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -20,7 +22,9 @@ from jaxsplice._jax import mlir, partitioner
 from jaxsplice._jax.mlir import AxisOrder, padded, tensor_type
 from jaxsplice._jax.partitioner import Proposal, Tiles
 from jaxsplice._kernels import handlers
+from jaxsplice._lowering import modules, reports, stored
 from jaxsplice._lowering.custom_call import CustomCall
+from jaxsplice._lowering.stored import Placeholder
 
 
 def lower(
@@ -30,20 +34,52 @@ def lower(
     sizes = [size for aval in (*context.operands, *context.results) for size in aval.shape]
     # A rule states every size, and cannot state one that is symbolic or zero.
     stated = all(isinstance(size, int) and size > 0 for size in sizes)
-    splits = context.automatic_devices > 1 and stated and math.prod(batch) > 1
-    if not splits or not partitioner.is_available():
+    # A call that every device makes in full can also fail in one process, or on one device first.
+    needed = stated and (math.prod(batch) > 1 or stored.FAILS in dict(call.attributes))
+    if not (context.automatic_devices > 1 and needed and partitioner.is_available()):
         return call.lower(context, values)
-    placeholder = partitioner.custom_call(
+    types = [tensor_type(aval.shape, aval.dtype) for aval in context.results]
+    return _emit(Placeholder(len(batch), context.total_devices, call), values, types)
+
+
+def reporting(placeholder: ir.Operation, groups: str) -> list[ir.Value]:
+    """Emits a copy of a call on shards that raises nothing. Its last result is its report."""
+    old = Placeholder.of(placeholder)
+    told = {name: text for name, text in old.call.attributes if name != stored.FAILS}
+    new = old.with_attributes({**told, stored.REPORT: "1", stored.GROUPS: groups})
+    return _emit(new, list(placeholder.operands), [each.type for each in placeholder.results])
+
+
+def after(mark: ir.Value, value: ir.Value, devices: int) -> ir.Value:
+    """The same array, but none of its shards is ready before `mark` is."""
+    kind = ir.RankedTensorType(value.type)
+    if not kind.has_static_shape or 0 in kind.shape:
+        return reports.after(mark, [value], [None])[0]
+    shared = hlo.reshape(tensor_type((1,) * (kind.rank + 1), np.uint8), mark)
+    fence = CustomCall("wait", handlers.FENCE, aliases=((1, 0),))
+    return _emit(Placeholder(kind.rank, devices, fence), [shared, value], [kind])[0]
+
+
+def _emit(
+    placeholder: Placeholder, values: Sequence[ir.Value], types: Sequence[ir.Type]
+) -> list[ir.Value]:
+    operands = [tuple(ir.RankedTensorType(each.type).shape) for each in values]
+    results = [tuple(ir.RankedTensorType(each).shape) for each in types]
+    batch = np.broadcast_shapes(*(shape[: placeholder.batch_rank] for shape in operands + results))
+    report = [reports.report_type()] * (stored.REPORT in dict(placeholder.call.attributes))
+    operation = partitioner.custom_call(
         handlers.SHARDED,
-        result_types=[tensor_type(aval.shape, aval.dtype) for aval in context.results],
+        result_types=[*types, *report],
         operands=values,
-        backend_config=f"{len(batch)} {context.total_devices} {call.to_text()}",
-        extra_attributes={"sdy.sharding_rule": _rule(batch, context.operands, context.results)},
+        backend_config=placeholder.to_text(),
+        extra_attributes={"sdy.sharding_rule": _rule(batch, operands, results, bool(report))},
     )
-    return list(placeholder.results)
+    return list(operation.results)
 
 
-def _rule(batch: Shape, operands: Sequence[Shaped], results: Sequence[Shaped]) -> ir.Attribute:
+def _rule(
+    batch: Shape, operands: Sequence[Shape], results: Sequence[Shape], has_report: bool
+) -> ir.Attribute:
     """Arrays share a factor for each batch axis. Any other axis has its own, which stays whole."""
     sizes = list(batch)
 
@@ -53,12 +89,14 @@ def _rule(batch: Shape, operands: Sequence[Shaped], results: Sequence[Shaped]) -
         sizes.append(size)
         return len(sizes) - 1
 
-    def mapping(aval: Shaped) -> ir.Attribute:
+    def mapping(shape: Shape, first_axis: int = 0) -> ir.Attribute:
         return sdy.TensorMappingAttr.get(
-            [sdy.DimMappingAttr.get([factor(*each)]) for each in enumerate(aval.shape)]
+            [sdy.DimMappingAttr.get([factor(*each)]) for each in enumerate(shape, first_axis)]
         )
 
     mappings = list(map(mapping, operands)), list(map(mapping, results))
+    if has_report:
+        mappings[1].append(mapping((reports.BYTES,), first_axis=len(batch)))
     whole = list(range(len(batch), len(sizes)))
     return sdy.OpShardingRuleAttr.get(
         sizes, *mappings, need_replication_factors=whole, is_custom=True
@@ -111,6 +149,11 @@ class _Tiling:
         leading = (1 if size == 1 else own for size, own in zip(shape, part, strict=False))
         return (*leading, *shape[len(part) :])
 
+    def whole(self) -> Tiles:
+        """The sharding of a vector that every device has all of."""
+        copied = self._copied_along(range(len(self.batch)))
+        return copied.reshape(1, *copied.shape[len(self.batch) :])
+
     def tiles(self, array: Shaped) -> Tiles:
         """The sharding of an operand or a result."""
         rank, shape = len(self.batch), array.shape
@@ -122,8 +165,11 @@ def _partition(
     text: bytes, operands: Sequence[Proposal], results: Sequence[Proposal]
 ) -> tuple[bytes, list[Tiles], list[Tiles]]:
     """Gives one device's program, and the shardings that it takes and gives."""
-    rank, total, description = text.split(b" ", 2)
-    batch = np.broadcast_shapes(*(array.shape[: int(rank)] for array, _ in [*results, *operands]))
+    placeholder = Placeholder.from_text(text.decode())
+    rank, has_report = placeholder.batch_rank, stored.REPORT in dict(placeholder.call.attributes)
+    if has_report:
+        *results, _ = results
+    batch = np.broadcast_shapes(*(array.shape[:rank] for array, _ in [*results, *operands]))
     tilings = [
         _Tiling.of(tiles, batch)
         for array, tiles in [*results, *operands]
@@ -132,56 +178,85 @@ def _partition(
     tiling = max(tilings, key=lambda each: (math.prod(each.counts), each.devices.size))
     # Inside a shard_map over other axes, XLA numbers the devices of each group from 0. A device
     # then cannot look up which of its items are real.
-    if tiling.devices.size != int(total):
+    if tiling.devices.size != placeholder.devices:
         tiling = tiling.without_padding()
     takes, gives = [array for array, _ in operands], [array for array, _ in results]
     with partitioner.new_ir_context():
-        program = _program(CustomCall.from_text(description), tiling, takes, gives)
-    return program, list(map(tiling.tiles, takes)), list(map(tiling.tiles, gives))
+        program = _program(placeholder, tiling, takes, gives)
+    shardings = list(map(tiling.tiles, gives)) + [tiling.whole()] * has_report
+    return program, list(map(tiling.tiles, takes)), shardings
 
 
 def _program(
-    call: CustomCall, tiling: _Tiling, operands: Sequence[Shaped], results: Sequence[Shaped]
+    placeholder: Placeholder, tiling: _Tiling, operands: Sequence[Shaped], results: Sequence[Shaped]
 ) -> bytes:
     """The code of one device. If its shard is padded, the kernel sees only the real items."""
+    told = dict(placeholder.call.attributes)
+    gives_report, groups = stored.REPORT in told, told.pop(stored.GROUPS, None)
+    fails = gives_report or stored.FAILS in told
+    call = dataclasses.replace(placeholder.call, attributes=tuple(told.items()))
 
     def types(arrays: Sequence[Shaped], part: Shape) -> list[ir.RankedTensorType]:
         return [tensor_type(tiling.local(array.shape, part), array.dtype) for array in arrays]
 
+    def made(values: Sequence[ir.Value], part: Shape) -> tuple[list[ir.Value], list[ir.Value]]:
+        """The results, and a report if the call can fail."""
+        plain = _call(call, values, types(results, part))
+        if not fails:
+            return list(plain.results), []
+        found, report = reports.reporting(plain)
+        modules.replace(plain, found)
+        return found, [report]
+
     def on_part(values: Sequence[ir.Value], part: Shape) -> list[ir.Value]:
         if part == tiling.shard:
-            return _call(call, values, types(results, part))
+            found, report = made(values, part)
+            return found + report
         zeros = [mlir.constant(np.zeros((), array.dtype)) for array in results]
-        padded_types = types(results, tiling.shard)
+        full = types(results, tiling.shard)
         if 0 in part:
-            return [hlo.broadcast(z, t.shape) for z, t in zip(zeros, padded_types, strict=True)]
+            found = [hlo.broadcast(z, t.shape) for z, t in zip(zeros, full, strict=True)]
+            return [*found, reports.empty()] if fails else found
         real = [
             hlo.slice(value, [0] * like.rank, like.shape, [1] * like.rank)
             for value, like in zip(values, types(operands, part), strict=True)
         ]
-        return list(map(_pad, _call(call, real, types(results, part)), zeros, padded_types))
+        found, report = made(real, part)
+        return [*map(_pad, found, zeros, full), *report]
+
+    def on_own_part(values: Sequence[ir.Value]) -> list[ir.Value]:
+        filled = tiling.filled()
+        parts = sorted(set(filled))
+        if len(parts) == 1:
+            return on_part(values, parts[0])
+        given = types(results, tiling.shard) + [reports.report_type()] * fails
+        case = hlo.CaseOp(given, _by_device(map(parts.index, filled)), len(parts))
+        for region, part in zip(case.regions, parts, strict=True):
+            with ir.InsertionPoint(region.blocks.append()):
+                hlo.return_(on_part(values, part))
+        return list(case.results)
+
+    def shared(found: Sequence[ir.Value]) -> list[ir.Value]:
+        *arrays, report = found
+        if groups is not None:
+            return [*arrays, reports.agreed(report, tuple(map(tuple, json.loads(groups))))]
+        mark = reports.raised(report, (tuple(range(placeholder.devices)),))
+        return reports.after(mark, arrays, list(map(reports.layout, call.result_orders)))
 
     with ir.Location.name(call.title, ir.Location.unknown()):
         module = ir.Module.create()
-        signature = types(operands, tiling.shard), types(results, tiling.shard)
+        gives = types(results, tiling.shard) + [reports.report_type()] * gives_report
+        signature = types(operands, tiling.shard), gives
         block = func.FuncOp("main", signature, ip=ir.InsertionPoint(module.body)).add_entry_block()
-        filled = tiling.filled()
-        parts = sorted(set(filled))
         with ir.InsertionPoint(block):
-            if len(parts) == 1:
-                func.return_(on_part(block.arguments, parts[0]))
-            else:
-                case = hlo.CaseOp(signature[1], _by_device(map(parts.index, filled)), len(parts))
-                for region, part in zip(case.regions, parts, strict=True):
-                    with ir.InsertionPoint(region.blocks.append()):
-                        hlo.return_(on_part(block.arguments, part))
-                func.return_(case.results)
+            found = on_own_part(block.arguments)
+            func.return_(shared(found) if fails else found)
         return bytes(partitioner.to_bytecode(module))
 
 
 def _call(
     call: CustomCall, values: Sequence[ir.Value], types: Sequence[ir.RankedTensorType]
-) -> list[ir.Value]:
+) -> ir.Operation:
     def layouts(
         orders: Sequence[AxisOrder], arrays: Sequence[ir.RankedTensorType]
     ) -> list[tuple[int, ...]]:
@@ -189,7 +264,7 @@ def _call(
         return [order or tuple(reversed(range(array.rank))) for order, array in pairs]
 
     attributes = {"op": call.title, **dict(call.attributes)}
-    operation = partitioner.custom_call(
+    return partitioner.custom_call(
         call.handler,
         result_types=types,
         operands=list(values),
@@ -198,8 +273,7 @@ def _call(
         operand_output_aliases=dict(call.aliases),
         operand_layouts=layouts(call.operand_orders, [value.type for value in values]),
         result_layouts=layouts(call.result_orders, types),
-    )
-    return list(operation.results)
+    ).operation
 
 
 def _by_device(values: Iterable[int]) -> ir.Value:

@@ -19,17 +19,18 @@ def run_on(
 ) -> list[Array]:
     """The first that exists of: a kernel for the platform, the reference, and code on the host."""
 
-    def call(target: Target) -> list[Array]:
+    def call(target: Target, runs_on: str) -> list[Array]:
         local = placement.with_local_id(spec, operands)
-        return call_kernel(spec, target, levels, local, placement.copies(spec))
+        can_fail = spec.kernel.can_fail(spec.variant, runs_on)
+        return call_kernel(spec, target, levels, local, placement.copies(spec), can_fail)
 
     kernel, pure = spec.kernel, not spec.effects
     if target := kernel.target(spec.variant, spec.statics, platform):
-        return call(target)
+        return call(target, platform)
     if pure and (reference := spec.reference):
         return map_items_to(reference, levels, operands, spec.result_levels(levels))
     if platform == "cuda" and (on_cpu := kernel.target(spec.variant, spec.statics, "cpu")):
-        return call(cuda.staged(on_cpu))
+        return call(cuda.staged(on_cpu), "cpu")
     if pure and isinstance(kernel, HostKernel):
         return fallback.call_back(spec, kernel, levels, operands)
     cure = f", or give it a pure-JAX reference with {spec.title}.defreference(fn)" if pure else ""

@@ -16,6 +16,7 @@ from jaxsplice._jax import export
 from jaxsplice._kernels import cuda, handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._kernels.native import NativeKernel
+from jaxsplice._lowering.finish import finish
 from jaxsplice._native import Library
 from jaxsplice._relink import symbolic
 from jaxsplice._relink.calls import StoredCall, calls_in, retarget
@@ -76,6 +77,8 @@ def _relink(exported: Exported, kernels: Kernels, must_match: bool) -> Exported:
         rewritten = []
         for program, module, found in zip(programs, modules, calls, strict=True):
             _bind(program, [call for call in found if call.library_key in chosen], kernels)
+            with ir.Location.unknown():
+                finish(module)
             rewritten.append(mlir.serialize_portable_artifact(module, _version_of(program), True))
 
     # A program that was never serialized traces its VJP on demand, to any order.
@@ -127,28 +130,31 @@ def _bind(program: Exported, calls: Sequence[StoredCall], kernels: Kernels) -> N
     for call, found in zip(calls, fits, strict=True):
         kernel = kernels[call.title]
         symbolic.assert_pending(call, kernel.signature, found)
-        retarget(call, _target(program, call, kernel, found.variant))
+        target, runs_on = _target(program, call, kernel, found.variant)
+        retarget(call, target, program.nr_devices > 1 and kernel.can_fail(found.variant, runs_on))
 
 
-def _target(program: Exported, call: StoredCall, kernel: NativeKernel, variant: Variant) -> Target:
-    """The code that the call would name if the program were exported with this kernel."""
+def _target(
+    program: Exported, call: StoredCall, kernel: NativeKernel, variant: Variant
+) -> tuple[Target, str]:
+    """The code that the call would name if the program were exported now, and where it runs."""
     cpu, gpu = kernel.entries.get("cpu"), kernel.entries.get("cuda")
     on_cpu = cpu.target(variant) if cpu else None
     if call.handler == handlers.CPU:
         if on_cpu is None:
             raise SignatureError(refusal(kernel.signature, "it has no code for the CPU"))
-        return on_cpu
+        return on_cpu, "cpu"
     try:
         on_gpu = gpu.target(variant) if gpu else None
     except NvccMissing:
         if "cpu" not in program.platforms:
             raise
         # The CPU's part can still run. No code has this key, so the GPU's part is "not loaded".
-        return Target(handlers.CUDA, f"unbuilt/{call.title}/cuda")
+        return Target(handlers.CUDA, f"unbuilt/{call.title}/cuda"), "cpu"
     if on_gpu is not None:
-        return on_gpu
+        return on_gpu, "cuda"
     assert on_cpu is not None
-    return cuda.staged(on_cpu)
+    return cuda.staged(on_cpu), "cpu"
 
 
 def _version_of(program: Exported) -> str:

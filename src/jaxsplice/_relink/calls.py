@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from jax.extend.mlir import ir
-from jax.extend.mlir.dialects import stablehlo
 
 from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Target
+from jaxsplice._lowering import modules, reports, stored
 
 
 @dataclass(frozen=True)
@@ -56,88 +56,56 @@ class StoredCall:
 
 def calls_in(operation: ir.Operation) -> Iterator[StoredCall]:
     """Every call of a kernel inside an operation, such as a module's."""
-    if operation.name == "stablehlo.custom_call":
-        handler = ir.StringAttr(operation.attributes["call_target_name"]).value
-        if handler == handlers.SHARDED:
-            yield _read_placeholder(operation)
-        elif handler in (handlers.CPU, handlers.CUDA, handlers.CUDA_CAPTURABLE):
-            yield _read_call(operation, handler)
+    if stored.calls_kernel(operation):
+        on_shards = stored.handler_of(operation) == handlers.SHARDED
+        yield _read_placeholder(operation) if on_shards else _read_call(operation)
     for region in operation.regions:
         for block in region.blocks:
             for inner in block.operations:
                 yield from calls_in(inner.operation)
 
 
-def retarget(call: StoredCall, target: Target) -> None:
-    """Makes the call name another kernel. Its statics stay."""
-    stored = call.operation.attributes
+def retarget(call: StoredCall, target: Target, shares_failure: bool) -> None:
+    """Makes the call name another kernel. Its statics stay, and so does a report that it gives."""
     attributes = {**call.attributes, "key": target.key}
-    if call.batch_rank is None:
-        stored["call_target_name"] = ir.StringAttr.get(target.handler)
-        texts = {name: ir.StringAttr.get(text) for name, text in attributes.items()}
-        stored[_config_name(call.operation)] = ir.DictAttr.get(dict(texts))
-    else:
-        rank, devices, description = _placeholder_parts(call.operation)
-        title, _, _, *rest = json.loads(description)
-        description = json.dumps([title, target.handler, list(attributes.items()), *rest])
-        stored["backend_config"] = ir.StringAttr.get(f"{rank} {devices} {description}")
+    attributes.pop(stored.FAILS, None)
+    if shares_failure and stored.REPORT not in attributes:
+        attributes[stored.FAILS] = "1"
+    stored.rewrite(call.operation, attributes, target.handler)
 
 
-def _config_name(operation: ir.Operation) -> str:
-    older = "mhlo.backend_config"
-    return older if older in operation.attributes else "backend_config"
-
-
-def _read_call(operation: ir.Operation, handler: str) -> StoredCall:
-    stored = operation.attributes
-    config = ir.DictAttr(stored[_config_name(operation)])
-    named = (config[index] for index in range(len(config)))
-    attributes = {each.name: ir.StringAttr(each.attr).value for each in named}
-
-    def listed(name: str) -> list[ir.Attribute]:
-        return list(ir.ArrayAttr(stored[name])) if name in stored else []
-
+def _read_call(operation: ir.Operation) -> StoredCall:
     def orders(name: str) -> list[list[int]]:
-        return list(map(_integers, listed(name)))
+        if name not in operation.attributes:
+            return []
+        return list(map(modules.integers, ir.ArrayAttr(operation.attributes[name])))
 
-    # With symbolic sizes, the shape of each result follows the real operands.
-    operands = list(operation.operands)
-    if "indices_of_shape_operands" in stored:
-        shapes = _integers(stored["indices_of_shape_operands"])
-        operands = [each for index, each in enumerate(operands) if index not in shapes]
-    arguments = _buffers(operands, orders("operand_layouts"))
-    results = _buffers(list(operation.results), orders("result_layouts"))
-    aliases = {
-        (alias.operand_index, next(iter(alias.output_tuple_indices), 0))
-        for alias in map(stablehlo.OutputOperandAlias, listed("output_operand_aliases"))
-    }
-    if "report" in attributes:
+    attributes, operands = stored.attributes(operation), list(operation.operands)
+    del operands[len(operands) - len(reports.shape_operands(operation)) :]
+    takes, gives = orders("operand_layouts"), orders("result_layouts")
+    if stored.FOLDED in attributes:
+        takes, gives = json.loads(attributes[stored.FOLDED])
+    arguments, results = _buffers(operands, takes), _buffers(list(operation.results), gives)
+    aliases = frozenset(reports.aliases_of(operation))
+    if stored.REPORT in attributes:
         arguments, results = arguments[:-1], results[:-1]
-        aliases.discard((len(arguments), len(results)))
-    return StoredCall(operation, handler, attributes, arguments, results, frozenset(aliases))
-
-
-def _integers(attribute: ir.Attribute) -> list[int]:
-    dense = ir.DenseIntElementsAttr(attribute)
-    return [dense[index] for index in range(len(dense))]
-
-
-def _placeholder_parts(operation: ir.Operation) -> list[str]:
-    """A call on shards is text: its batch's rank, the number of devices, and the call as JSON."""
-    return ir.StringAttr(operation.attributes["backend_config"]).value.split(" ", 2)
+        aliases -= {(len(arguments), len(results))}
+    handler = stored.handler_of(operation)
+    return StoredCall(operation, handler, attributes, arguments, results, aliases)
 
 
 def _read_placeholder(operation: ir.Operation) -> StoredCall:
-    rank, _, description = _placeholder_parts(operation)
-    _, handler, attributes, aliases, operand_orders, result_orders, *_ = json.loads(description)
+    placeholder, attributes = stored.Placeholder.of(operation), stored.attributes(operation)
+    call = placeholder.call
+    results = _buffers(list(operation.results), call.result_orders)
     return StoredCall(
         operation,
-        handler,
-        dict(attributes),
-        _buffers(list(operation.operands), operand_orders),
-        _buffers(list(operation.results), result_orders),
-        frozenset(map(tuple, aliases)),
-        int(rank),
+        call.handler,
+        attributes,
+        _buffers(list(operation.operands), call.operand_orders),
+        results[:-1] if stored.REPORT in attributes else results,
+        frozenset(call.aliases),
+        placeholder.batch_rank,
     )
 
 

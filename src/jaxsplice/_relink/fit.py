@@ -135,7 +135,7 @@ class _Checker:
         for each in self.arrays:
             core = range(rank, len(each.sizes))
             order = (*(core if each.spec.fortran else reversed(core)), *reversed(range(rank)))
-            if each.buffer.order != order:
+            if each.buffer.order != order and 0 not in each.sizes:
                 wanted = "column-major" if each.spec.fortran else "row-major"
                 self.refuse(f"the layout of {each.title} is not {wanted}")
         results = enumerate(self.signature.results)

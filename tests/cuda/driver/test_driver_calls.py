@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from cuda_support import kernels, launchers
+from sharding import failing
 
 import jaxsplice as js
 from jaxsplice._build.cuda import toolchain as cuda_toolchain
@@ -110,7 +111,7 @@ def test_a_tap_on_shards_copies_no_shard():
     mesh = jax.sharding.Mesh(jax.devices(), "x")
     x = jax.device_put(jnp.ones((4, 25)), jax.NamedSharding(mesh, jax.P("x")))
     log = log_of(lambda: js.jit(lambda x: js.tap(lambda: None, through=x * 2))(x))
-    assert {line for line in log if line.startswith("to_")} == {"to_host 8192"}  # Error reports.
+    assert not [line for line in log if line.startswith("to_")]
 
 
 def test_an_object_is_destroyed_after_its_queued_work():
@@ -172,3 +173,10 @@ def test_code_is_built_for_the_gpus_that_are_present():
         "-gencode=arch=compute_86,code=[sm_86,compute_86]",
         "-gencode=arch=compute_90,code=[sm_90,compute_90]",
     ]
+
+
+@pytest.mark.parametrize(
+    ("pure", "names"), [(True, ["uneven", "loop"]), (False, ["tap in a cond"])]
+)
+def test_a_failure_on_one_gpu_reaches_all(pure, names):
+    failing.check(pure, names)

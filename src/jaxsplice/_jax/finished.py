@@ -1,0 +1,97 @@
+"""Gives us a program once JAX has lowered all of it.
+
+A lowering rule cannot tell where its code will stand: JAX emits it once, in a function of its own,
+and copies or calls that wherever an equal call occurs. JAX does tell its monitoring listeners when
+a program is complete, on the thread that lowered it and before anything else reads it.
+"""
+
+import sys
+import threading
+import traceback
+import weakref
+from collections.abc import Callable
+
+import jax
+from jax.extend.core import JaxprEqn
+from jax.extend.mlir import ir
+
+from jaxsplice._jax.features import Feature
+
+_FINISHED = Feature("errors, in place of crashes, for failures on shards and ops in reductions")
+_EVENT = _FINISHED.find("jax._src.dispatch:JAXPR_TO_MLIR_MODULE_EVENT")
+_listeners = _FINISHED.find("jax._src.monitoring:get_event_duration_listeners")
+_FINISHED.expect("jax.interpreters.mlir:ModuleContext", "module", "shape_poly_state")
+
+Finish = Callable[[ir.Module], None]
+
+
+class _Waiting(threading.local):
+    """This thread's programs, each by an object that dies with it should its lowering fail."""
+
+    def __init__(self) -> None:
+        self.programs = weakref.WeakKeyDictionary[object, tuple[ir.Module, Finish]]()
+
+
+_waiting = _Waiting()
+_listening = threading.Lock()
+_explainers: list[Callable[[JaxprEqn], None]] = []
+
+
+def call_when_lowered(program: object, finish: Finish) -> None:
+    """Has `finish` read or change the module of JAX's `ModuleContext`, once. It may raise."""
+    if not _FINISHED.works_or_warns():
+        return
+    _listen()
+    state, module = (getattr(program, name) for name in ("shape_poly_state", "module"))
+    _waiting.programs[state] = module, finish
+
+
+def explain_refused_effects(explain: Callable[[JaxprEqn], None]) -> None:
+    """Has `explain` raise a better error when JAX refuses to lower an equation for its effects.
+
+    JAX does that for a scatter or a reduction before any rule of ours has run.
+    """
+    _explainers.append(explain)
+    if not _FINISHED.lacks:
+        _listen()
+
+
+def _listen() -> None:
+    with _listening:
+        if _on_event not in _listeners():  # Anyone may clear JAX's listeners.
+            jax.monitoring.register_event_duration_secs_listener(_on_event)
+
+
+def _refused_equation() -> JaxprEqn | None:
+    """The equation for which JAX is now leaving its lowering with that refusal, if it is."""
+    error = sys.exception()
+    if type(error) is not NotImplementedError or "Cannot lower effectful" not in str(error):
+        return None
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    # One that an `except` block holds has gone on to the user's frames, and is an old one.
+    if not frames or not frames[0].f_globals.get("__name__", "").startswith("jax._src.interp"):
+        return None
+    found = (frame.f_locals.get("eqn") for frame in reversed(frames))
+    return next((each for each in found if isinstance(each, JaxprEqn)), None)
+
+
+def _on_event(event: str, duration_secs: float, **details: str | int) -> None:
+    if event != _EVENT:
+        return
+    if (refused := _refused_equation()) is not None:
+        for explain in _explainers:
+            explain(refused)
+    for key, (module, finish) in list(_waiting.programs.items()):
+        # The event also comes after a failure, and for a program that a rule runs as it is lowered.
+        if _is_complete(module):
+            del _waiting.programs[key]
+            with module.context, ir.Location.unknown():
+                finish(module)
+
+
+def _is_complete(module: ir.Module) -> bool:
+    symbols = ir.SymbolTable(module.operation)
+    if "main" not in symbols:
+        return False
+    body = symbols["main"].regions[0].blocks[0].operations
+    return len(body) > 0 and body[len(body) - 1].operation.name == "func.return"

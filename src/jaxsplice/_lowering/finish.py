@@ -1,0 +1,52 @@
+"""What is done to a program that has our calls, once all of it is lowered."""
+
+from jax.extend.core import JaxprEqn, jaxprs_in_params
+from jax.extend.mlir import ir
+
+from jaxsplice._errors import Error
+from jaxsplice._jax import finished
+from jaxsplice._lowering import stored, together
+from jaxsplice._lowering.modules import Module
+
+# XLA compiles the computations of these into its own loops, and aborts if one has a custom call.
+_ON_SCALARS = {
+    "stablehlo.scatter": "a scatter, such as .at[].apply",
+    "stablehlo.reduce": "lax.reduce",
+    "stablehlo.reduce_window": "lax.reduce_window",
+    "stablehlo.select_and_scatter": "select_and_scatter",
+    "stablehlo.sort": "a sort",
+    "stablehlo.map": "an elementwise map",
+    "stablehlo.all_reduce": "a collective",
+    "stablehlo.reduce_scatter": "a collective",
+}
+
+
+def finish(lowered: ir.Module) -> None:
+    module = Module(lowered)
+    for outer, call in module.around(filter(stored.calls_kernel, module.custom_calls)).items():
+        if outer.name in _ON_SCALARS:
+            raise on_scalars(stored.attributes(call)["op"], _ON_SCALARS[outer.name])
+    together.share_failures(module)
+
+
+def _refuse_ordered(refused: JaxprEqn) -> None:
+    """Names the method or tap for which JAX has refused a scatter or a reduction."""
+    name = refused.primitive.name.split("-")[0]
+    todo = [refused]
+    while todo:
+        eqn = todo.pop()
+        if eqn.primitive.name.startswith("jaxsplice") and eqn.effects:
+            title = next(each.title for each in eqn.params.values() if hasattr(each, "title"))
+            raise on_scalars(title, _ON_SCALARS.get(f"stablehlo.{name}", name)) from None
+        todo += [inner for jaxpr in jaxprs_in_params(eqn.params) for inner in jaxpr.eqns]
+
+
+def on_scalars(title: str, where: str) -> Error:
+    return Error(
+        f"{title} cannot be called inside the computation of {where}, where XLA runs only its own"
+        " operations. Call it on whole arrays instead: write x.at[i].set(f(x[i])) for"
+        " x.at[i].apply(f) with distinct indices, and reduce with lax.scan or lax.associative_scan"
+    )
+
+
+finished.explain_refused_effects(_refuse_ordered)

@@ -1,0 +1,288 @@
+"""Makes a call that fails on some devices of a shard_map fail on all. It edits a finished program.
+
+Where every device makes the call, they share its report at once. In a cond or a loop that devices
+may run differently, a collective would hang. There a device carries its report along, skips its
+later calls and leaves its loops, and all share the report where they meet again.
+"""
+
+import itertools
+import json
+from collections.abc import Sequence
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
+from jax.extend.mlir.dialects import stablehlo as hlo
+
+from jaxsplice._core.masks import inverted, only, replaced
+from jaxsplice._jax import mlir
+from jaxsplice._kernels import handlers
+from jaxsplice._lowering import modules, per_shard, reports, scopes, stored
+from jaxsplice._lowering.modules import CALLS, Module, blocks_of, last_of, operations_of
+from jaxsplice._lowering.scopes import SHARD_MAP, Scope
+
+_LOOP = "stablehlo.while"
+_CONSTRUCTS = (_LOOP, "stablehlo.case", "stablehlo.if", SHARD_MAP)
+
+
+def share_failures(module: Module) -> None:
+    around = module.around(filter(_fails, module.custom_calls))
+    nested = {
+        inner
+        for outer in around
+        if outer.name == SHARD_MAP
+        for inner in module.within(blocks_of(outer)[0])
+        if inner.name == SHARD_MAP
+    }
+    found = [(each, Scope().inside(module, each)) for each in around if each.name == SHARD_MAP]
+    if not found:
+        found = _without_shardy(module, list(around))
+    for outermost, scope in [pair for pair in found if pair[0] not in nested and pair[1].sizes]:
+        _Editor(module).together(blocks_of(outermost)[0], scope)
+
+
+def _without_shardy(
+    module: Module, around: Sequence[ir.Operation]
+) -> list[tuple[ir.Operation, Scope]]:
+    """For XLA's older partitioner a shard_map is a function. Only full ones have marked calls."""
+    functions = [each for each in around if each.name == "func.func"]
+    bodies = [each for each in functions if "shmap_body" in str(each.attributes["sym_name"])]
+    if not bodies:
+        return []
+    devices = ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
+    return [(each, Scope.holding_all(devices)) for each in bodies]
+
+
+def _fails(operation: ir.Operation) -> bool:
+    return stored.calls_kernel(operation) and stored.FAILS in stored.attributes(operation)
+
+
+def _has_side_effect(operation: ir.Operation) -> bool:
+    attributes = operation.attributes
+    return "has_side_effect" in attributes and ir.BoolAttr(attributes["has_side_effect"]).value
+
+
+class _Editor:
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def contents(self, operation: ir.Operation) -> list[ir.Operation]:
+        """The operation, and all that it holds or calls."""
+        owner = self.module.callee(operation) if operation.name in CALLS else operation
+        return [operation, *(x for block in blocks_of(owner) for x in self.module.within(block))]
+
+    def can_fail(self, operation: ir.Operation) -> bool:
+        return any(map(_fails, self.contents(operation)))
+
+    def together(self, block: ir.Block, scope: Scope) -> None:
+        """Edits a block that every device runs."""
+        todo = operations_of(block)[::-1]
+        while todo:
+            operation = todo.pop()
+            # A call on shards shares its report among all devices when XLA partitions it.
+            if stored.handler_of(operation) == handlers.SHARDED or not self.can_fail(operation):
+                continue
+            if operation.name in CALLS:  # The function may have callers that devices run apart.
+                todo += self.module.inline(operation)[::-1]
+            elif operation.name == SHARD_MAP:
+                self.together(blocks_of(operation)[0], scope.inside(self.module, operation))
+            elif blocks := self.blocks_run_together(operation, scope):
+                for inner in blocks:
+                    self.together(inner, scope)
+            else:
+                self.raise_after(operation, scope)
+
+    def blocks_run_together(self, operation: ir.Operation, scope: Scope) -> list[ir.Block]:
+        """The blocks of a construct, if all devices run those that can fail together."""
+        blocks = blocks_of(operation)
+        sure = [scope.runs_together(self.module, operation, block) for block in blocks]
+        if operation.name == _LOOP or len(blocks) == 2:  # One block's turn decides the other's.
+            return blocks if any(sure) else []
+        unsure = [block for block, known in zip(blocks, sure, strict=True) if not known]
+        return [] if any(any(map(_fails, self.module.within(b))) for b in unsure) else blocks
+
+    def raise_after(self, operation: ir.Operation, scope: Scope) -> None:
+        """Has all devices raise what fails in `operation`, before anything uses its results."""
+        lasting = any(map(_has_side_effect, self.contents(operation)))
+        layouts = reports.layouts_of(operation)
+        results, report = self.step(operation, None, scope)
+        assert report is not None
+        used = [
+            (x, layout) for x, layout in itertools.zip_longest(results, layouts) if list(x.uses)
+        ]
+        uses = [[(use.owner, use.operand_number) for use in x.uses] for x, _ in used]
+        with ir.InsertionPoint.after(ir.OpResult(report).owner):
+            if len(scope.copies[0]) == 1:
+                mark = reports.raised(report, scope.peers)
+                found = reports.after(mark, [x for x, _ in used], [o for _, o in used], lasting)
+            else:
+                found = _raise_on_shards(report, [x for x, _ in used], scope, lasting)
+        for value, places in zip(found, uses, strict=True):
+            for user, place in places:
+                user.operands[place] = value
+
+    def apart(self, block: ir.Block, report: ir.Value | None, scope: Scope) -> ir.Value:
+        """Edits a block that only some devices may run, and gives the report at its end."""
+        todo = operations_of(block)[::-1]
+        while todo:
+            operation = todo.pop()
+            if operation.name in CALLS:
+                todo += self.module.inline(operation)[::-1]
+            else:
+                _, report = self.step(operation, report, scope)
+        with ir.InsertionPoint(last_of(block)):
+            return reports.empty() if report is None else report
+
+    def step(
+        self, operation: ir.Operation, report: ir.Value | None, scope: Scope
+    ) -> tuple[list[ir.Value], ir.Value | None]:
+        """Gives an operation's results and the report after it. None means nothing has failed."""
+        if stored.calls_kernel(operation) and (report is not None or _fails(operation)):
+            return self.call(operation, report, scope)
+        if operation.name in _CONSTRUCTS and (report is not None or self.can_fail(operation)):
+            if report is None:
+                with ir.InsertionPoint(operation):
+                    report = reports.empty()
+            edit = {_LOOP: self.loop, SHARD_MAP: self.shard_map}.get(operation.name, self.cond)
+            found: list[ir.Value] = list(edit(operation, report, scope).results)
+            *results, report = found
+            return results, report
+        if report is not None and (groups := scope.groups_of(operation)):
+            with ir.InsertionPoint(operation):  # Whoever gets a failed device's values fails too.
+                report = reports.agreed(report, groups)
+        return list(operation.results), report
+
+    def call(
+        self, operation: ir.Operation, before: ir.Value | None, scope: Scope
+    ) -> tuple[list[ir.Value], ir.Value]:
+        def made() -> list[ir.Value]:
+            if not _fails(operation):
+                return [*operation.clone().results, reports.empty()]
+            if stored.handler_of(operation) == handlers.SHARDED:
+                return per_shard.reporting(operation, json.dumps(scope.copies))
+            results, report = reports.reporting(operation)
+            return [*results, report]
+
+        with ir.InsertionPoint(operation):
+            if before is None:
+                *results, report = made()
+            else:
+                types = [*(each.type for each in operation.results), before.type]
+                *results, report = reports.unless_failed(
+                    reports.status(before), types, made, lambda: [*_skipped(operation), before]
+                )
+        modules.replace(operation, results)
+        return results, report
+
+    def cond(self, operation: ir.Operation, report: ir.Value, scope: Scope) -> ir.Operation:
+        for block in blocks_of(operation):
+            # With no failure before it, the first call of a branch need not look for one.
+            before = None if reports.is_empty(report) else report
+            found = self.apart(block, before, scope)
+            modules.widened(last_of(block), [found])
+        return modules.widened(operation, results=[report.type])
+
+    def loop(self, operation: ir.Operation, report: ir.Value, scope: Scope) -> ir.Operation:
+        test, body = blocks_of(operation)
+        if any(map(stored.calls_kernel, self.module.within(test))):
+            return self.loop(self.with_test_in_body(operation), report, scope)
+        # A failed device leaves the loop, which might never end on its arbitrary values. It must
+        # take along all that would wait for it there, and stays if it is not known who they are.
+        waits = [x for x in self.contents(operation) if scopes.is_collective(x)]
+        always = [x for b in (test, body) for x in self.module.within(b, regions=False)]
+        sure = dict.fromkeys(filter(None, map(scope.groups_of, always)))
+        leaves = all(scope.groups_of(x) in sure for x in waits if scope.joins_peers(x))
+        tested, carried = (b.add_argument(report.type, operation.location) for b in (test, body))
+        found = self.apart(body, carried, scope)
+        modules.widened(last_of(body), [found])
+        if leaves:
+            end = last_of(test)
+            with ir.InsertionPoint(end):
+                equal = hlo.ComparisonDirectionAttr.get("EQ")
+                fine = hlo.compare(reports.status(tested, *sure), mlir.constant(np.int32(0)), equal)
+                end.operands[0] = hlo.and_(end.operands[0], fine)
+        return modules.widened(operation, [report], [report.type])
+
+    def with_test_in_body(self, loop: ir.Operation) -> ir.Operation:
+        """The same loop, carrying its test's outcome, since a test can give nothing else.
+
+        An extra first round only makes the test.
+        """
+        test, body = blocks_of(loop)
+        types, number = [each.type for each in loop.results], mlir.tensor_type((), np.int32)
+        with ir.InsertionPoint(loop):
+            # What the next round does: -1 for nothing, 0 for only the test, 1 for all.
+            stop, first, go = (mlir.constant(np.int32(each)) for each in (-1, 0, 1))
+            new = hlo.WhileOp([*types, number], [*loop.operands, first]).operation
+        new_test, new_body = (region.blocks.append(*types, number) for region in new.regions)
+        with ir.InsertionPoint(new_test):
+            *_, state = new_test.arguments
+            hlo.return_([hlo.compare(state, stop, hlo.ComparisonDirectionAttr.get("NE"))])
+        with ir.InsertionPoint(new_body):
+            *values, state = new_body.arguments
+            case = hlo.CaseOp(types, state, 2)
+            skipping, running = (region.blocks.append() for region in case.regions)
+            with ir.InsertionPoint(skipping):
+                hlo.return_(values)
+            with ir.InsertionPoint(running):
+                hlo.return_(modules.moved(body, values, running))
+            (again,) = modules.moved(test, list(case.results), new_body)
+            hlo.return_([*case.results, hlo.select(again, go, stop)])
+        *results, _ = new.results
+        modules.replace(loop, results)
+        return new
+
+    def shard_map(self, operation: ir.Operation, report: ir.Value, scope: Scope) -> ir.Operation:
+        inner, (block,) = scope.inside(self.module, operation), blocks_of(operation)
+        found = self.apart(block, block.add_argument(report.type, operation.location), inner)
+        with ir.InsertionPoint(last_of(block)):
+            found = reports.agreed(found, inner.along(inner.held - scope.held))
+        modules.widened(last_of(block), [found])
+        whole = scopes.whole(scopes.mesh_of(self.module, operation), [report])
+        shardings = {
+            name: sdy.TensorShardingPerValueAttr.get(scopes.shardings_of(operation, name) + whole)
+            for name in ("in_shardings", "out_shardings")
+        }
+        return modules.widened(operation, [report], [report.type], shardings)
+
+
+def _raise_on_shards(
+    report: ir.Value, values: Sequence[ir.Value], scope: Scope, has_side_effect: bool
+) -> list[ir.Value]:
+    """Raises a report where XLA still partitions some axes. Gives `values`, which wait for that.
+
+    A side effect or a token is allowed only in a shard_map over those axes too. The arrays stay
+    outside it, so that they are not gathered.
+    """
+    assert scope.mesh is not None
+    is_token = [not isinstance(each.type, ir.RankedTensorType) for each in values]
+    operands = [report, *only(is_token, values)]
+    whole = sdy.TensorShardingPerValueAttr.get(scopes.whole(scope.mesh, operands))
+    axes = [ir.StringAttr.get(name) for name, _ in scope.sizes if name in scope.free]
+    types = [mlir.tensor_type((1,), np.uint8), *(each.type for each in only(is_token, values))]
+    shard_map = sdy.ManualComputationOp(types, operands, whole, whole, sdy.ManualAxesAttr.get(axes))
+    block = shard_map.body.blocks.append(*(each.type for each in operands))
+    with ir.InsertionPoint(block):
+        own, *tokens = block.arguments
+        passed = [reports.raised(own, scope.peers), *tokens]
+        sdy.return_(reports.after(reports.empty(1), passed, [None] * len(passed), has_side_effect))
+    mark, *tokens = shard_map.results
+    arrays = only(inverted(is_token), values)
+    waiting = [per_shard.after(mark, each, len(scope.devices)) for each in arrays]
+    return replaced(replaced(values, is_token, tokens), inverted(is_token), waiting)
+
+
+def _skipped(call: ir.Operation) -> list[ir.Value]:
+    """What stands for the results of a call that is not made: zeros, and the token as it was."""
+    shapes, found = reports.shape_operands(call), []
+    for index, result in enumerate(call.results):
+        if not isinstance(kind := result.type, ir.RankedTensorType):
+            found.append(next(each for each in call.operands if each.type == kind))
+            continue
+        scalar = ir.RankedTensorType.get([], kind.element_type)
+        zero = hlo.convert(scalar, mlir.constant(np.int32(0)))
+        if kind.has_static_shape:
+            found.append(hlo.broadcast(zero, kind.shape))
+        else:
+            found.append(hlo.dynamic_broadcast_in_dim(kind, zero, shapes[index], []))
+    return found

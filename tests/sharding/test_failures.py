@@ -1,0 +1,71 @@
+"""A call that fails on only some devices fails on all. A device left waiting ends the process."""
+
+import jax
+import numpy as np
+import pytest
+from sharding.meshes import make_mesh, put, random, run
+from sharding.subjects import library
+from support import run_python
+
+import jaxsplice as js
+
+P = jax.P
+IMPATIENT = {
+    "JAX_NUM_CPU_DEVICES": "4",
+    "XLA_FLAGS": "--xla_cpu_collective_call_terminate_timeout_seconds=20",
+}
+
+
+@pytest.mark.parametrize("pure", [True, False])
+def test_every_device_raises_and_the_next_call_works(pure):
+    run_python(f"from sharding import failing\nfailing.check({pure})", env=IMPATIENT, timeout=90)
+
+
+def test_a_kernel_that_cannot_fail_needs_no_collective():
+    mesh, wave = make_mesh(x=4), library().wave
+    a, x = random(3, 2), put(mesh, random(8, 2), "x")
+    on_shards = jax.shard_map(wave, mesh=mesh, in_specs=(P(), P("x")), out_specs=P("x"))
+    assert not run(wave, a, x)[1]
+    assert not run(on_shards, a, x)[1]
+
+
+def test_a_status_is_not_shared_on_one_device():
+    negate = js.host("(x: f32) -> f32")(np.negative)
+    assert "fence" not in jax.jit(negate).lower(random(4)).as_text()
+
+
+def test_exported_and_relinked_programs():
+    run_python(
+        """
+        import pytest
+        from sharding.failing import GOOD, in_cond, in_loop, on_shards
+        from sharding.meshes import assert_close, make_mesh, put
+        from support import FAILURE
+
+        def build(test):
+            source = "#include <stdexcept>\\nvoid half(float x, float& y) { %s y = x / 2; }" % test
+            return js.native(source, "half(x: f32) -> f32")
+
+        safe, strict = build(""), build('if (x < 0) throw std::domain_error("negative");')
+        line, grid = make_mesh(x=4), make_mesh(x=2, y=2)
+
+        for mesh, case in [
+            (line, lambda half: lambda x: half(x).sum()),
+            (line, lambda half: on_shards(in_cond(half), line)),
+            (grid, lambda half: on_shards(in_loop(half), grid, axis_names={"x"})),
+        ]:
+            good, bad = put(mesh, GOOD, "x"), put(mesh, np.where(GOOD == 8, -8, GOOD), "x")
+
+            def export(lib):
+                checks = js.export_checks()
+                made = jax.export.export(jax.jit(case(lib.half)), disabled_checks=checks)(good)
+                return jax.export.deserialize(made.serialize())
+
+            for program in (js.relink(export(safe), strict), js.relink(export(strict), strict)):
+                with pytest.raises(FAILURE, match="half: .*negative"):
+                    np.asarray(program.call(bad))
+                assert_close(program.call(good), jax.jit(case(lambda x: x / 2))(good))
+        """,
+        env=IMPATIENT,
+        timeout=90,
+    )
