@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from sharding.meshes import KINDS, assert_close, make_mesh, put, random, run, shard_shape
 from sharding.subjects import NAMES, subject, twin
@@ -121,3 +122,45 @@ def test_pmap(name):
 
     found = jax.pmap(function(subject(name)), in_axes=(None, 0))(a, x)
     assert_close(found, jax.vmap(function(twin), (None, 0))(a, x))
+
+
+def _pair(a, x):
+    return jnp.sin(a * x), a * x
+
+
+def _pair_with(rule):
+    """Each rule hands its zeros to a JAX function that insists on their types."""
+    op = js.host("(a: f32, x: f32) -> (f32, f32)")(lambda a, x: (np.sin(a * x), a * x))
+    if rule == "vjp":
+        op.defvjp(lambda *xs: (op(*xs), xs), lambda xs, g: jax.vjp(_pair, *xs)[1](g))
+    elif rule == "jvp":
+        op.defjvp(lambda xs, dxs: jax.jvp(_pair, xs, dxs))
+    elif rule == "reference":
+        op.defvjp(lambda *xs: (op(*xs), xs), lambda xs, g: jax.vjp(_pair, *xs)[1](g))
+        op.defreference(_pair)
+    else:
+        linear = js.host("(a: f32, x: f32) -> (f32, f32)")(lambda a, x: (a * x, a * x))
+        linear.deftranspose(
+            lambda g, a, x: jax.linear_transpose(lambda x: (a * x, a * x), x)(g)[0], wrt="x"
+        )
+        return lambda a, x: (jnp.sin(linear(a, x)[0]),)
+    return op
+
+
+@pytest.mark.parametrize("how", ["shard_map", "explicit"])
+@pytest.mark.parametrize("rule", ["vjp", "jvp", "reference", "transpose"])
+def test_zeros_have_the_types_of_what_they_stand_for(rule, how):
+    mesh = make_mesh("explicit" if how == "explicit" else "auto", x=4)
+    a, x = put(mesh, random(8, seed=1), "x"), put(mesh, random(8), "x")
+
+    def derivatives(op):
+        def first(a, x):
+            return op(a, x)[0]
+
+        if how == "shard_map":
+            first = jax.shard_map(first, mesh=mesh, in_specs=P("x"), out_specs=P("x"))
+        gradient = jax.grad(lambda x, a: first(a, x).sum())
+        with jax.set_mesh(mesh):
+            return jax.jit(lambda a, x: jax.jvp(lambda x: gradient(x, a), (x,), (a,)))(a, x)
+
+    assert_close(derivatives(_pair_with(rule)), derivatives(_pair))

@@ -4,15 +4,26 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+import jax
 from jax import Array
 
 from jaxsplice._autodiff.forward import Jvp
-from jaxsplice._core.function import Function
-from jaxsplice._core.levels import ItemFunction, Levels, all_with_levels, level_sizes
-from jaxsplice._core.masks import inverted, only, parts, present, without_gaps
+from jaxsplice._core import avals
+from jaxsplice._core.function import (
+    Forward,
+    Function,
+    Reverse,
+    functions_fed_by,
+    jvp_of,
+    trace,
+    vjp_of,
+)
+from jaxsplice._core.levels import ItemFunction, Levels, all_with_levels, level_sizes, map_items_to
+from jaxsplice._core.masks import Mask, inverted, only, parts, present, scattered, without_gaps
 from jaxsplice._core.sums import Cotangents
-from jaxsplice._core.types import ArrayType
+from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._errors import Error
+from jaxsplice._ops.call import Call
 from jaxsplice._ops.linearity import pull_back
 
 T = TypeVar("T")
@@ -30,34 +41,29 @@ class Known(Function):
     Running it costs nothing. It is there so that a higher order can differentiate its meaning.
     """
 
-    name: str
-    inputs: tuple[ArrayType, ...]
-    values: tuple[ArrayType, ...]
-    meaning: ItemFunction
-    pure_meaning: ItemFunction | None
+    meaning: Function
 
     @property
     def title(self) -> str:
-        return self.name
+        return self.meaning.title
 
     @property
     def operands(self) -> tuple[ArrayType, ...]:
-        return self.inputs + self.values
+        return self.meaning.operands + self.meaning.results
 
     @property
     def results(self) -> tuple[ArrayType, ...]:
-        return self.values
+        return self.meaning.results
 
     @property
-    def reference(self) -> ItemFunction | None:
-        pure = self.pure_meaning
-        return pure and (lambda *operands: pure(*self.split_operands(operands).inputs))
+    def x64(self) -> bool:
+        return self.meaning.x64
 
     def __repr__(self) -> str:
-        return f"known({self.name})"
+        return f"known({self.title})"
 
     def split_operands(self, operands: Sequence[T]) -> _KnownOperands[T]:
-        return _KnownOperands(*parts(operands, len(self.inputs)))
+        return _KnownOperands(*parts(operands, len(self.meaning.operands)))
 
     def one_item(self, *operands: Array) -> Sequence[Array]:
         return self.meaning(*self.split_operands(operands).inputs)
@@ -81,6 +87,12 @@ class Linear(Function):
     jvp: Jvp
     residuals: tuple[ArrayType, ...]
     backward: Callable[[Sequence[Array], Cotangents], Sequence[Array | None]]
+    # The VJP that `backward` is half of, if the residuals are a cache with no derivatives.
+    cached: Reverse | None
+
+    @property
+    def x64(self) -> bool:
+        return self.jvp.x64
 
     @property
     def title(self) -> str:
@@ -134,7 +146,154 @@ class Linear(Function):
             return super().transpose(levels, operands, cotangents)
 
         def one_item(values: list[Array | None], cotangents: Cotangents) -> Sequence[Array | None]:
-            residuals = without_gaps(self.split_operands(values).residuals)
-            return only(linear.tangents, self.backward(residuals, cotangents))
+            residuals, primals, _ = map(without_gaps, self.split_operands(values))
+            return only(linear.tangents, self._pulled_back(residuals, primals, cotangents))
 
         return pull_back(self, one_item, levels, operands, cotangents, not self.jvp.effects)
+
+    def _pulled_back(
+        self, residuals: Sequence[Array], primals: Sequence[Array], cotangents: Cotangents
+    ) -> Sequence[Array | None]:
+        """`backward`, as one operation unless JAX can differentiate it as it stands."""
+        nonzero, given = present(cotangents), without_gaps(cotangents)
+        if self.jvp.effects:
+            return self.backward(residuals, cotangents)
+        found: list[Mask] = []
+
+        def backward(residuals: Sequence[Array], given: Sequence[Array]) -> list[Array]:
+            results = self.backward(residuals, scattered(nonzero, given))
+            found.append(present(results))
+            return without_gaps(results)
+
+        types = jax.tree.map(jax.typeof, (list(residuals), given))
+        jaxpr = trace(self.title, backward, types).jaxpr
+        _, inputs = parts(jaxpr.invars, len(residuals))
+        opaque = any(map(_lacks_forward_rule, functions_fed_by(jaxpr, inputs)))
+        if jaxpr.effects or not (opaque or self.cached):
+            return self.backward(residuals, cotangents)
+        # A cotangent that is zero here need not have a zero derivative in the reference.
+        gives = (True,) * len(found[0]) if self.cached else found[0]
+        return scattered(
+            gives, Pullback(self, nonzero, gives, opaque)(*residuals, *primals, *given)
+        )
+
+
+def _lacks_forward_rule(function: Function) -> bool:
+    if not isinstance(function, Call):
+        return False
+    rules = function.definition
+    return not (rules.jvp.get() or rules.reference.get() or rules.transposes.get())
+
+
+class _PullbackOperands(NamedTuple, Generic[T]):
+    residuals: tuple[T, ...]
+    primals: tuple[T, ...]
+    cotangents: tuple[T, ...]
+
+
+@dataclass(frozen=True, repr=False)
+class Pullback(Function):
+    """The transpose of a `Linear`. Running it runs `backward`, and transposing it gives that back.
+
+    It is linear in its cotangents, so a derivative in them needs no rule for what `backward` calls.
+    """
+
+    linear: Linear
+    takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
+    gives: Mask  # Likewise, among those of the perturbed operands.
+    opaque: bool  # Whether the cotangents pass through an op that has no derivative.
+
+    @property
+    def title(self) -> str:
+        return self.linear.title
+
+    @property
+    def operands(self) -> tuple[ArrayType, ...]:
+        residuals, primals, _ = self.linear.split_operands(self.linear.operands)
+        return residuals + primals + only(self.takes, self.linear.results)
+
+    @property
+    def results(self) -> tuple[ArrayType, ...]:
+        return only(self.gives, self.linear.split_operands(self.linear.operands).tangents)
+
+    @property
+    def x64(self) -> bool:
+        return self.linear.x64
+
+    @property
+    def reference(self) -> ItemFunction | None:
+        jvp = self.linear.jvp
+        if self.linear.cached is None or jvp.primal.reference is None:
+            return None
+        reverse = vjp_of(jvp.primal.reference, jvp.perturbed)
+        return lambda *operands: self._from_primals(reverse, operands)
+
+    def __repr__(self) -> str:
+        return f"pullback({self.linear.jvp.primal!r})"
+
+    def split_operands(self, operands: Sequence[T]) -> _PullbackOperands[T]:
+        return _PullbackOperands(*self.linear.split_operands(operands))
+
+    def one_item(self, *operands: Array) -> Sequence[Array]:
+        cached = self.linear.cached
+        return self._from_primals(cached, operands) if cached else self._from_residuals(*operands)
+
+    def expand_final(self, levels: Sequence[Levels], operands: Sequence[Array]) -> list[Array]:
+        return map_items_to(self._from_residuals, levels, operands, self.result_levels(levels))
+
+    def _from_residuals(self, *operands: Array) -> list[Array]:
+        residuals, _, cotangents = self.split_operands(operands)
+        found = self.linear.backward(residuals, scattered(self.takes, cotangents))
+        return avals.varying_as(filled(only(self.gives, found), self.results), operands)
+
+    def _from_primals(self, reverse: Reverse, operands: Sequence[Array]) -> list[Array]:
+        _, primals, cotangents = self.split_operands(operands)
+        found = reverse.backward(reverse.forward(*primals)[1], scattered(self.takes, cotangents))
+        return avals.varying_as(filled(only(self.gives, found), self.results), operands)
+
+    def forward_rule(self, perturbed: Mask) -> Forward:
+        residuals, primals, cotangents = self.split_operands(perturbed)
+        if not (self.opaque and any(cotangents)):
+            return jvp_of(self.one_item, perturbed)
+        others = residuals + primals + (False,) * len(cotangents)
+
+        def forward(
+            operands: Sequence[Array], tangents: Sequence[Array]
+        ) -> tuple[Sequence[Array], Sequence[Array]]:
+            at, moves = self.split_operands(operands), scattered(perturbed, tangents)
+            along = filled(self.split_operands(moves).cotangents, at.cotangents)
+            direct = self(*at.residuals, *at.primals, *along)
+            if not any(others):
+                return self(*operands), direct
+            results, rest = jvp_of(self, others)(operands, without_gaps(only(others, moves)))
+            return results, [a + b for a, b in zip(direct, rest, strict=True)]
+
+        return forward
+
+    def reverse_rule(self, perturbed: Mask) -> Reverse | None:
+        # With none, reverse mode transposes the forward rule.
+        moves = self.opaque and any(self.split_operands(perturbed).cotangents)
+        return None if moves else super().reverse_rule(perturbed)
+
+    def transpose(
+        self,
+        levels: Sequence[Levels],
+        operands: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+    ) -> Cotangents:
+        linear = inverted(present(operands))
+        wanted = self.split_operands(linear)
+        if any(wanted.residuals + wanted.primals):
+            return super().transpose(levels, operands, cotangents)
+
+        def one_item(values: list[Array | None], tangents: Cotangents) -> Sequence[Array | None]:
+            point = avals.filled_among(values, self.operands, without_gaps(values + tangents))
+            if not self.opaque or self.linear.jvp.way is None:
+                reverse = vjp_of(self._from_residuals, linear)
+                return reverse.backward(reverse.forward(*point)[1], tangents)
+            at, types = self.split_operands(point), self.linear.split_operands(self.linear.operands)
+            along = filled(scattered(self.gives, tangents), types.tangents)
+            pushed = self.linear(*at.residuals, *at.primals, *along)
+            return only(wanted.cotangents, only(self.takes, pushed))
+
+        return pull_back(self, one_item, levels, operands, cotangents)

@@ -81,6 +81,10 @@ class Jvp(Function):
     def results(self) -> tuple[ArrayType, ...]:
         return self.primal.results + only(self.primal.differentiable, self.primal.results)
 
+    @property
+    def x64(self) -> bool:
+        return self.primal.x64
+
     def split_operands(self, operands: Sequence[T]) -> Dual[T]:
         return Dual(*parts(operands, len(self.perturbed)))
 

@@ -8,9 +8,17 @@ from jax import Array
 from jax.core import ShapedArray
 
 from jaxsplice._autodiff import reverse
+from jaxsplice._autodiff.derived import Pullback
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._core import avals
-from jaxsplice._core.function import Function, MissingRule, call_p, jvp_of, jvp_p
+from jaxsplice._core.function import (
+    Function,
+    MissingRule,
+    call_p,
+    jvp_of,
+    jvp_p,
+    under_its_settings,
+)
 from jaxsplice._core.levels import Levels, map_items_to
 from jaxsplice._core.masks import Mask, inverted, only, present, replaced, scattered, without_gaps
 from jaxsplice._core.types import is_inexact, zeros
@@ -19,6 +27,7 @@ from jaxsplice._ops import linearity
 from jaxsplice._ops.call import Call
 
 
+@under_its_settings
 def _jvp(
     primals: Sequence[Array],
     tangents: Sequence[Array | None],
@@ -61,6 +70,9 @@ def _differentiate(
     if function.reference is not None:
         return jvp.bind(levels, operands)
     try:
+        if isinstance(function, Pullback):
+            one_item = jvp.flattened(function.forward_rule(jvp.perturbed))
+            return map_items_to(one_item, levels, operands, jvp.result_levels(levels))
         expanded = jvp_of(lambda *xs: function.expand(own, xs), jvp.perturbed)
         return jvp.flattened(expanded)(*operands)
     except MissingRule as error:
@@ -94,6 +106,7 @@ def _splits(jvp: Jvp, unknown: Mask) -> bool:
     return any(tangents) and not any(primals)
 
 
+@under_its_settings
 def _partial_eval(
     step: rules.PartialEval, *, function: Jvp, levels: tuple[Levels, ...]
 ) -> list[Array]:
@@ -106,6 +119,7 @@ def _partial_eval(
         return done.results + reverse.narrowed(function, levels, step.operands, found)
 
 
+@under_its_settings
 def _under_checkpoint(
     operands: Sequence[Array], unknown: Mask, *, function: Jvp, levels: tuple[Levels, ...]
 ) -> list[Array]:
@@ -117,6 +131,7 @@ def _under_checkpoint(
     return done.results + reverse.narrowed(function, levels, operands, found)
 
 
+@under_its_settings
 def _transpose(
     cotangents: Sequence[Array | None],
     operands: Sequence[Array | None],

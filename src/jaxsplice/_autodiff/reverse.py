@@ -19,8 +19,8 @@ from jaxsplice._core.levels import (
     map_items,
     union,
 )
-from jaxsplice._core.masks import only, parts, present, replaced, scattered, without_gaps
-from jaxsplice._core.types import filled, type_of
+from jaxsplice._core.masks import only, parts, replaced
+from jaxsplice._core.types import type_of
 from jaxsplice._ops.call import Call
 
 
@@ -35,7 +35,7 @@ class ForwardPass:
 
 
 def forward_pass(jvp: Jvp, levels: Sequence[Levels], primals: Sequence[Array]) -> ForwardPass:
-    reverse, primal, own = _choose(jvp), jvp.primal, jvp.split_operands(levels).primals
+    (reverse, cached), primal, own = _choose(jvp), jvp.primal, jvp.split_operands(levels).primals
     rebuild: list[Callable[[Sequence[Array]], object]] = []
 
     def forward(*operands: Array) -> list[Array]:
@@ -53,7 +53,7 @@ def forward_pass(jvp: Jvp, levels: Sequence[Levels], primals: Sequence[Array]) -
     types = tuple(map(type_of, residuals, map(sum, residual_levels)))
     return ForwardPass(
         primal.as_results(own, primals, results),
-        Linear(jvp, types, lambda values, cts: reverse.backward(rebuild[0](values), cts)),
+        Linear(jvp, types, lambda values, cts: reverse.backward(rebuild[0](values), cts), cached),
         (*residual_levels, *levels),
         [*residuals, *primals],
     )
@@ -72,8 +72,11 @@ def narrowed(
     return all_with_levels(tangents, have, want, level_sizes(levels, operands))
 
 
-def _choose(jvp: Jvp) -> Reverse:
-    """The first that works of: the VJP rule, the JVP rule transposed, and the reference's VJP."""
+def _choose(jvp: Jvp) -> tuple[Reverse, Reverse | None]:
+    """The first that works of: the VJP rule, the JVP rule transposed, and the reference's VJP.
+
+    Where a reference backs up one of the first two, this also gives the VJP that is backed up.
+    """
     primal, perturbed = jvp.primal, jvp.perturbed
     own, reference = primal.reverse_rule(perturbed), primal.reference
     problem = jvp.missing("defvjp(fwd, bwd)", "reverse")
@@ -90,16 +93,16 @@ def _choose(jvp: Jvp) -> Reverse:
             cause = str(error).partition("\n")[0] or type(error).__name__
             problem += f". Its existing rules cannot be transposed: {cause}"
     if own is not None:
-        return own if reference is None or jvp.effects else _with_fallback(jvp, own, reference)
+        return (own, None) if reference is None or jvp.effects else (_as_cache(jvp, own), own)
     if reference is not None:
         fallback = vjp_of(reference, perturbed)
-        return Reverse(lambda *xs: (primal(*xs), fallback.forward(*xs)[1]), fallback.backward)
+        return Reverse(lambda *xs: (primal(*xs), fallback.forward(*xs)[1]), fallback.backward), None
 
     # jax.linearize needs no transpose, so the error waits until one is asked for.
     def refuse(residuals: object, cotangents: Sequence[Array | None]) -> NoReturn:
         raise MissingRule(problem, jvp.title)
 
-    return Reverse(lambda *xs: (primal(*xs), ()), refuse)
+    return Reverse(lambda *xs: (primal(*xs), ()), refuse), None
 
 
 def _trace_both(jvp: Jvp, reverse: Reverse) -> None:
@@ -130,37 +133,15 @@ def _as_custom_jvp(jvp: Jvp) -> ItemFunction:
     return function
 
 
-def _with_fallback(jvp: Jvp, own: Reverse, reference: ItemFunction) -> Reverse:
+def _as_cache(jvp: Jvp, own: Reverse) -> Reverse:
     """`own`, such that higher orders use the reference where they cannot differentiate the rules.
 
-    Nothing can be known of the residuals' derivatives, so they are treated as a cache, and each
-    half is differentiated as a function of the primals.
+    Nothing can be known of the residuals' derivatives, so they are treated as a cache. `Known` and
+    `Pullback` differentiate each half as a function of the primals.
     """
-    primal, stop = jvp.primal, jax.lax.stop_gradient
-    types = only(jvp.perturbed, primal.operands)
 
     def forward(*primals: Array) -> tuple[list[Array], object]:
-        results, residuals = own.forward(*stop(primals))
-        known = Known(jvp.title, primal.operands, primal.results, primal, None)
-        return known(*primals, *results), (primals, residuals)
+        results, residuals = own.forward(*jax.lax.stop_gradient(primals))
+        return Known(jvp.primal)(*primals, *results), residuals
 
-    def backward(
-        saved: tuple[Sequence[Array], object], cotangents: Sequence[Array | None]
-    ) -> list[Array]:
-        primals, residuals = saved
-        nonzero, given = present(cotangents), without_gaps(cotangents)
-
-        def composed(reverse: Reverse) -> ItemFunction:
-            def pulled(*inputs: Array) -> list[Array]:
-                point, given = parts(inputs, len(primal.operands))
-                residuals = reverse.forward(*point)[1]
-                return filled(reverse.backward(residuals, scattered(nonzero, given)), types)
-
-            return pulled
-
-        inputs = primal.operands + tuple(map(type_of, given))
-        pure = composed(vjp_of(reference, jvp.perturbed))
-        known = Known(jvp.title, inputs, types, composed(own), pure)
-        return known(*primals, *given, *filled(own.backward(residuals, stop(cotangents)), types))
-
-    return Reverse(forward, backward)
+    return Reverse(forward, own.backward)

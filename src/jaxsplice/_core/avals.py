@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, ManualAxisType, NamedSharding, PartitionS
 
 from jaxsplice._core.levels import Levels, union
 from jaxsplice._core.masks import only, parts
-from jaxsplice._core.types import Shape
+from jaxsplice._core.types import Shape, Shaped, zeros
 from jaxsplice._errors import SignatureError
 from jaxsplice._jax import meshes
 from jaxsplice._jax.meshes import MeshAxes
@@ -97,6 +97,27 @@ def conform(value: Array, aval: ShapedArray) -> Array:
     if mesh.explicit_axes:
         value = _resharded(value, mesh, _spec(aval))
     return vary(value, aval.manual_axis_type.varying)
+
+
+def type_among(like: Shaped, arrays: Sequence[Array]) -> ShapedArray:
+    """The type of one item's array, in a call that also has these. All vary over the same axes."""
+    return result_aval(like.shape, like.dtype, (), (), list(map(jax.typeof, arrays)))
+
+
+def filled_among(
+    values: Sequence[Array | None], types: Sequence[Shaped], arrays: Sequence[Array]
+) -> list[Array]:
+    """`values`, with zeros of the `type_among` those arrays in place of None."""
+    return [
+        conform(zeros(like), type_among(like, arrays)) if value is None else value
+        for value, like in zip(values, types, strict=True)
+    ]
+
+
+def varying_as(values: Iterable[Array], arrays: Sequence[Array]) -> list[Array]:
+    """`values`, marked as differing over every axis that any of `arrays` differs over."""
+    names = varying_axes(map(jax.typeof, arrays))
+    return [vary(value, names) for value in values]
 
 
 def gathered(value: Array) -> Array:

@@ -1,22 +1,25 @@
 """The one idea behind the primitives: a function of one item, which knows its derivatives."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Effect, JaxprEqn, Primitive, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, Primitive, Var, jaxprs_in_params
 from jax.extend.mlir import ir
 
 from jaxsplice._core import avals
 from jaxsplice._core.levels import ItemFunction, Levels, level_sizes, map_items_to, union
-from jaxsplice._core.masks import Mask, only, replaced
-from jaxsplice._core.types import ArrayType, filled, is_inexact, type_of
+from jaxsplice._core.masks import Mask, only, replaced, without_gaps
+from jaxsplice._core.types import ArrayType, is_inexact, type_of
 from jaxsplice._errors import Error
 
 MaybeArray = TypeVar("MaybeArray", Array, Array | None)
+P = ParamSpec("P")
+R = TypeVar("R")
 
 call_p = Primitive("jaxsplice")
 # A JVP has a primitive of its own, because partial evaluation splits it.
@@ -80,6 +83,16 @@ class Function:
     @property
     def effects(self) -> frozenset[Effect]:
         return frozenset()
+
+    @property
+    def x64(self) -> bool:
+        """Whether 64-bit types were enabled where the op was called."""
+        raise NotImplementedError
+
+    def as_when_called(self) -> contextlib.AbstractContextManager[object]:
+        """Rules are traced later than the call, perhaps after a `with jax.enable_x64` has ended."""
+        same = self.x64 == jax.enable_x64.value
+        return contextlib.nullcontext() if same else jax.enable_x64(self.x64)
 
     @property
     def reference(self) -> ItemFunction | None:
@@ -195,7 +208,7 @@ def vjp_of(function: ItemFunction, perturbed: Mask) -> Reverse:
 
     def forward(*primals: Array) -> tuple[list[Array], object]:
         def split(*moving: Array) -> tuple[tuple[Array, ...], list[Array]]:
-            results = list(function(*replaced(primals, perturbed, moving)))
+            results = avals.varying_as(function(*replaced(primals, perturbed, moving)), primals)
             return only([is_inexact(jax.typeof(r)) for r in results], results), results
 
         outputs, pullback, results = jax.vjp(split, *only(perturbed, primals), has_aux=True)
@@ -205,9 +218,19 @@ def vjp_of(function: ItemFunction, perturbed: Mask) -> Reverse:
         residuals: tuple[ItemFunction, Sequence[ArrayType]], cotangents: Sequence[Array | None]
     ) -> Sequence[Array]:
         pullback, types = residuals
-        return pullback(tuple(filled(cotangents, types)))
+        return pullback(tuple(avals.filled_among(cotangents, types, without_gaps(cotangents))))
 
     return Reverse(forward, backward)
+
+
+def under_its_settings(rule: Callable[P, R]) -> Callable[P, R]:
+    """Makes a primitive's rule run under the settings of its `function` parameter."""
+
+    def wrapped(*args: P.args, **params: P.kwargs) -> R:
+        with cast(Function, params["function"]).as_when_called():
+            return rule(*args, **params)
+
+    return wrapped
 
 
 def trace(title: str, function: Callable[..., object], types: Sequence[object]) -> ClosedJaxpr:
@@ -219,6 +242,15 @@ def trace(title: str, function: Callable[..., object], types: Sequence[object]) 
             " or define the rule outside jit, grad and vmap"
         )
     return jaxpr
+
+
+def functions_fed_by(jaxpr: Jaxpr, inputs: Sequence[Var]) -> Iterator[Function]:
+    """The Functions in the equations that depend on some of a jaxpr's inputs."""
+    reached = set(inputs)
+    for eqn in jaxpr.eqns:
+        if any(isinstance(each, Var) and each in reached for each in eqn.invars):
+            reached.update(eqn.outvars)
+            yield from functions_in([eqn])
 
 
 def functions_in(eqns: Sequence[JaxprEqn]) -> Iterator[Function]:

@@ -7,7 +7,7 @@ from jax.core import ShapedArray
 from jax.extend.core import Effect
 from jax.extend.mlir import ir
 
-from jaxsplice._core.function import Function, call_p, jvp_p
+from jaxsplice._core.function import Function, call_p, jvp_p, under_its_settings
 from jaxsplice._core.levels import ItemFunction, Levels
 from jaxsplice._core.masks import present
 from jaxsplice._jax import mlir, rules
@@ -19,10 +19,12 @@ def _abstract_eval(
     return function.result_avals(levels, operands), function.effects
 
 
+@under_its_settings
 def _evaluate(*operands: Array, function: Function, levels: tuple[Levels, ...]) -> list[Array]:
     return function.as_results(levels, operands, function.run_eagerly(levels, operands))
 
 
+@under_its_settings
 def _batch(
     axis: rules.MappedAxis,
     operands: Sequence[Array],
@@ -42,6 +44,7 @@ def _batch(
     return results, [0 if own and own[0] else None for own in function.result_levels(deeper)]
 
 
+@under_its_settings
 def _lower(
     context: mlir.Context,
     values: Sequence[ir.Value],

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
+import jax
 from jax import Array
 from jax.extend.core import Effect
 
@@ -59,6 +60,7 @@ class Spec(Function):
     receiver: Receiver | None
     operand_types: tuple[ArrayType, ...]
     result_types: tuple[ArrayType, ...]
+    made_with_x64: bool = field(default_factory=lambda: bool(jax.enable_x64.value))
 
     @property
     def kernel(self) -> Kernel:
@@ -83,6 +85,10 @@ class Spec(Function):
     @property
     def effects(self) -> frozenset[Effect]:
         return self.kernel.effects
+
+    @property
+    def x64(self) -> bool:
+        return self.made_with_x64
 
     def __repr__(self) -> str:
         return f"{self.title}({self.statics!r})" if self.statics else self.title

@@ -11,6 +11,7 @@ from typing import Generic, NamedTuple, TypeVar
 from jax import Array
 from jax.extend.core import Effect
 
+from jaxsplice._core import avals
 from jaxsplice._core.function import Forward, Function, MissingRule, trace, vjp_of
 from jaxsplice._core.levels import ItemFunction, Levels
 from jaxsplice._core.masks import (
@@ -25,7 +26,7 @@ from jaxsplice._core.masks import (
 )
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.sums import Cotangents, sum_items
-from jaxsplice._core.types import ArrayType, filled, zeros
+from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._ops import user_rules
 
 T = TypeVar("T")
@@ -96,6 +97,14 @@ def transpose(
     return pull_back(call, one_item, levels, operands, cotangents, not call.effects)
 
 
+def _described(like: ArrayType, among: Sequence[Array]) -> ArrayType:
+    """A linear argument as a rule gets it. In a shard_map it varies as the other operands do."""
+    aval = avals.type_among(like, among)
+    if not aval.manual_axis_type.varying:
+        return like
+    return like.update(sharding=aval.sharding, manual_axis_type=aval.manual_axis_type)
+
+
 class _Operands(NamedTuple, Generic[T]):
     others: tuple[T, ...]  # The call's operands outside the group.
     cotangents: tuple[T, ...]  # Those of the call's differentiable results.
@@ -125,6 +134,10 @@ class Transposed(Function):
     def title(self) -> str:
         return self.call.title
 
+    @property
+    def x64(self) -> bool:
+        return self.call.x64
+
     @cached_property
     def _others(self) -> Mask:
         return tuple(index not in self.group for index in range(len(self.call.operands)))
@@ -151,7 +164,9 @@ class Transposed(Function):
 
         def transposed(*operands: Array) -> list[Array]:
             others, cotangents = self.split_operands(operands)
-            point = replaced(map(zeros, self.call.operands), self._others, others)
+            point = avals.filled_among(
+                scattered(self._others, others), self.call.operands, operands
+            )
             found = reverse.backward(reverse.forward(*point)[1], cotangents)
             return filled([found[sorted(self.group).index(i)] for i in self.group], self.results)
 
@@ -175,7 +190,8 @@ class Transposed(Function):
 
     def one_item(self, *operands: Array) -> Sequence[Array]:
         others, cotangents = self.split_operands(operands)
-        arguments = replaced(self.call.operands, self._others, others)
+        types = [_described(like, operands) for like in self.call.operands]
+        arguments = replaced(types, self._others, others)
         return user_rules.transpose(self.call, self.group, arguments, cotangents)
 
     def linear_groups(self) -> Sequence[Group]:

@@ -11,8 +11,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
 
+from jaxsplice._core import avals
 from jaxsplice._core.definition import Rule
-from jaxsplice._core.masks import scattered
+from jaxsplice._core.masks import scattered, without_gaps
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import ArrayType, is_inexact, zeros
 from jaxsplice._errors import SignatureError
@@ -20,13 +21,13 @@ from jaxsplice._signature import Given
 from jaxsplice._signature.types import BY_NUMPY, spell
 
 
-def zero_tangent(like: ArrayType, symbolic: bool) -> object:
-    """A zero tangent or cotangent, as JAX gives one to a custom rule."""
+def zero_tangent(like: ArrayType, symbolic: bool, among: Sequence[Array]) -> object:
+    """A zero tangent or cotangent, as JAX gives one to a custom rule. It varies as `among` do."""
     dtype = like.dtype if is_inexact(like) else jax.dtypes.float0
     if symbolic:
-        return SymbolicZero(jax.core.ShapedArray(like.shape, dtype))
+        return SymbolicZero(avals.type_among(like, among).update(dtype=dtype))
     if is_inexact(like):
-        return zeros(like)
+        return avals.filled_among([None], [like], among)[0]
     # NumPy has no symbolic sizes.
     return np.zeros(like.shape, dtype) if all(isinstance(n, int) for n in like.shape) else None
 
@@ -67,7 +68,7 @@ class RuleUse:
         call = self.call
         given = scattered(call.differentiable, cotangents)
         values = [
-            zero_tangent(like, symbolic) if value is None else value
+            zero_tangent(like, symbolic, without_gaps(cotangents)) if value is None else value
             for value, like in zip(given, call.results, strict=True)
         ]
         return tuple(values) if call.signature.returns_tuple else values[0]

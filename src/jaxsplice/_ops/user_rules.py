@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from jaxsplice._core import avals
 from jaxsplice._core.function import Forward, Reverse
 from jaxsplice._core.levels import ItemFunction, Levels, level_sizes, map_items_to, union
 from jaxsplice._core.masks import Mask, only, scattered
@@ -58,18 +59,21 @@ def _apply_jvp(
     rule, use = call.definition.jvp.get(), RuleUse(call, "defjvp")
     assert rule is not None
     given = [
-        zero_tangent(_stacked(directions, like), rule.symbolic_zeros) if each is None else each
+        zero_tangent(_stacked(directions, like), rule.symbolic_zeros, primals)
+        if each is None
+        else each
         for each, like in zip(scattered(perturbed, tangents), call.operands, strict=True)
     ]
     returned = use.invoke(rule.rule, use.arguments(primals), use.per_argument(given, None))
     out, tangent_out = use.sequence(returned, 2, "a pair (out, tangent_out)")
     results = use.results(out)
     pairs = zip(use.unpack(tangent_out), call.results, strict=True)
-    return results, [
+    derivatives = [
         use.array(value, _stacked(directions, like), use.label("tangent", index), zero_ok=True)
         for index, (value, like) in enumerate(pairs)
         if is_inexact(like)
     ]
+    return avals.varying_as(results, primals), avals.varying_as(derivatives, primals)
 
 
 def vjp(call: Spec, perturbed: Mask) -> Reverse | None:
