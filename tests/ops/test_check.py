@@ -164,3 +164,33 @@ def test_an_item_that_is_not_finite_hides_no_fault():
     op.defvjp(lambda x: (op(x), x), lambda x, g: (0.55 * g / jnp.sqrt(x),))
     with pytest.raises(AssertionError, match="defvjp"):
         js.check(op, jnp.array([-1.0, 4.0]))
+
+
+def _first_item(x):
+    return np.broadcast_to(x.reshape(-1, x.shape[-1])[0], x.shape)
+
+
+@pytest.mark.parametrize(
+    ("rule", "kernel", "message"),
+    [
+        ("vjp", lambda x, g: _first_item(2 * x * g), r"VJP rule \(defvjp\) under jacrev"),
+        ("vjp", lambda x, g: 2 * _first_item(x) * g, r"VJP rule \(defvjp\) under vmap disagrees"),
+        ("jvp", lambda x, g: 2 * x * _first_item(g), r"JVP rule \(defjvp\) under jacfwd"),
+        # Right unless x is shared by lanes that have their own cotangents.
+        ("vjp", lambda x, g: (2 * x * g)[: len(x)] + 0 * g, "under jacrev"),
+        ("vjp", lambda x, g: 2 * x * g, None),
+        ("jvp", lambda x, g: 2 * x * g, None),
+    ],
+)
+def test_rules_are_tried_on_batches_when_given_one_item(rule, kernel, message):
+    square = js.host("square(x: T[..., n]) -> T[..., n]")(np.square)
+    helper = js.host("(x: T[..., n], g: T[..., n]) -> T[..., n]")(kernel)
+    if rule == "vjp":
+        square.defvjp(lambda x: (square(x), x), lambda x, g: (helper(x, g),))
+    else:
+        square.defjvp(lambda xs, dxs: (square(*xs), helper(*xs, *dxs)))
+    if message is None:
+        js.check(square, jnp.arange(1.0, 4))
+        return
+    with pytest.raises(AssertionError, match=message):
+        js.check(square, jnp.arange(1.0, 4))

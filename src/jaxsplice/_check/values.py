@@ -24,14 +24,24 @@ def problems(subject: Subject) -> Iterator[str]:
     how = "vmap (def_vmap)" if subject.call.definition.vmap.peek else "vmap"
     yield from guarded(how, _items(subject, how))
     everything = range(len(subject.names))
-    # A batching rule sees only the innermost level, so vmap goes around a single item.
-    sizes = level_sizes(subject.levels, subject.operands)
-    if sizes and all(sizes):
-        item = _item(subject, (0,) * len(sizes))
-        subject = Subject(subject.call, [()] * len(item), item)
+    subject = single_item(subject)  # A batching rule sees only the innermost level.
     for mapped in [[i] for i in everything] + [list(everything)] * (len(everything) > 1):
         names = ", ".join(f"'{subject.names[i]}'" for i in mapped)
         yield from guarded(f"{how} over {names}", _vmap(subject, mapped, f"{how} over {names}"))
+
+
+def single_item(subject: Subject) -> Subject:
+    """The call of the first item alone, if there is one."""
+    sizes = level_sizes(subject.levels, subject.operands)
+    if not (sizes and all(sizes)):
+        return subject
+    item = _item(subject, (0,) * len(sizes))
+    return Subject(subject.call, [()] * len(item), item)
+
+
+def nearby(x: np.ndarray, step: int) -> np.ndarray:
+    """Another value for an argument. Scaling keeps most valid; no other integer is known to be."""
+    return np.asarray(x * (1 - step / 32), x.dtype) if is_inexact(x) else x
 
 
 def _item(subject: Subject, index: Sequence[int]) -> list[np.ndarray]:
@@ -50,10 +60,6 @@ def _items(subject: Subject, how: str) -> Iterator[str]:
 
 
 def _vmap(subject: Subject, mapped: Sequence[int], what: str) -> Iterator[str]:
-    def nearby(x: np.ndarray, step: int) -> np.ndarray:
-        # Scaling keeps most arguments valid. No other integer is known to be.
-        return np.asarray(x * (1 - step / 32), x.dtype) if is_inexact(x) else x
-
     cases = [
         [nearby(x, step) if i in mapped else x for i, x in enumerate(subject.operands)]
         for step in range(3)
