@@ -84,7 +84,11 @@ def _patch_combiners() -> None:
         def trace_checked(*args: object, **kwargs: object) -> object:
             jaxpr, rest = trace(*args, **kwargs)
             if ORDERED in jaxpr.effects:
-                _refuse_dropped(jaxpr.effects, "the function of a reduction or of .at[].apply")
+                raise Error(
+                    f"{calls_in(jaxpr.effects)} cannot be called inside the computation of a"
+                    " reduction or of .at[].apply, where XLA runs only its own operations. Call it"
+                    " on whole arrays instead, or reduce with lax.scan"
+                )
             return jaxpr, rest
 
         return trace_checked

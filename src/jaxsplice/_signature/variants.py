@@ -85,7 +85,10 @@ def _mismatch(
     signature: Signature, argument: ArraySpec, actual: Given, wanted: list[DType], reason: str
 ) -> SignatureError:
     names = " or ".join(dict.fromkeys(dtype.name for dtype in wanted))
+    name, dtype = argument.name, wanted[0].value.name
+    # A weak value may be a Python number, which has no astype.
+    cure = f"jnp.asarray({name}, '{dtype}')" if actual.weak else f"{name}.astype('{dtype}')"
     return SignatureError(
-        f"{signature.title}: '{argument.name}' is {actual}, but needs {names}{reason}; nothing is"
-        f" cast silently, so write {argument.name}.astype('{wanted[0].value.name}') ({argument})"
+        f"{signature.title}: '{name}' is {actual}, but needs {names}{reason}; nothing is"
+        f" cast silently, so write {cure} ({argument})"
     )

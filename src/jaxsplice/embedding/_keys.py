@@ -88,6 +88,7 @@ def to_words(caller: str, ids: IdsLike, key_dtype: str) -> HostOrDeviceArray:
         raise js.SignatureError(
             f'{caller}: the key {outside[0]} does not fit this table\'s key_dtype="int32"; '
             'make the table with key_dtype="int64"'
+            " and pass embedding.keys(numpy_array)"
         )
     return as_words(wide)
 
@@ -117,6 +118,7 @@ def _join(caller: str, ids: Keys, key_dtype: str) -> HostOrDeviceArray:
         raise js.SignatureError(
             f'{caller}: embedding.keys holds 64-bit keys, but this table has key_dtype="int32"; '
             'pass an int32 array, or make the table with key_dtype="int64"'
+            " and pass embedding.keys(numpy_array)"
         )
     halves = [ids.low, ids.high]
     if any(getattr(half, "dtype", None) != np.uint32 for half in halves):
@@ -135,6 +137,7 @@ def _check_jax_array(caller: str, ids: jax.Array, key_dtype: str) -> None:
         raise js.SignatureError(
             f"{caller}: 'ids' is {ids.dtype}, which may not fit this table's key_dtype=\"int32\"; "
             'pass ids.astype("int32") if it does, or make the table with key_dtype="int64"'
+            " and pass embedding.keys(numpy_array)"
         )
     if key_dtype == "int64" and ids.dtype.itemsize == 4 and not jax.enable_x64.value:
         raise js.SignatureError(
