@@ -21,7 +21,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format stub bench run-lint run-format run-stub run-bench docs soak check-install clean
+.PHONY: demo test test-js-jit lint format stub bench run-lint run-format run-stub run-bench docs soak check-install clean
 .PHONY: sanitize sanitize-address sanitize-thread run-sanitize
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -33,6 +33,10 @@ demo: $(VENV)/has-examples
 test: $(VENV)/has-test
 	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(ARGS)
 	$(if $(ARGS),,JAX_NUM_CPU_DEVICES=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(STATEFUL))
+
+# Whatever runs under jax.jit must run under js.jit, with the same result.
+test-js-jit: $(VENV)/has-test
+	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra --js-jit tests/ops tests/state tests/examples
 
 # The types are checked against the newest JAX, and the benchmarks' peers need the newest Python.
 lint format stub bench: $(UV)

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import hypothesis
 import jax
@@ -20,7 +21,30 @@ hypothesis.settings.load_profile("seeded")
 providers._get_local_constants = lambda: providers._local_constants
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--js-jit", action="store_true", help="give js.jit to tests that ask for jax.jit"
+    )
+
+
+def substitute_js_jit(root):
+    """Only in tests and examples. jaxsplice and other libraries keep JAX's own."""
+    import jaxsplice as js
+
+    folders = tuple(str(root / name) for name in ("tests", "examples"))
+
+    class Module(type(jax)):
+        @property
+        def jit(self):
+            is_ours = sys._getframe(1).f_code.co_filename.startswith(folders)
+            return js.jit if is_ours else vars(self)["jit"]
+
+    jax.__class__ = Module
+
+
 def pytest_configure(config):
+    if config.getoption("--js-jit"):
+        substitute_js_jit(config.rootpath)
     os.environ.setdefault("JAXSPLICE_CACHE_DIR", str(config.rootpath / "build" / "test-cache"))
 
 

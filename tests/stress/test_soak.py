@@ -1,4 +1,4 @@
-"""Memory, threads and descriptors stay level over long use from 8 threads. Run by `make soak`."""
+"""Long use gives nothing wrong, and memory, threads and descriptors stay level. See `make soak`."""
 
 import contextlib
 import ctypes
@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from random_programs import check_sessions
 from resources import PythonStore, library
 
 import jaxsplice as js
@@ -118,3 +119,9 @@ def test_ten_thousand_failures():
                 assert store.peek() == 0
 
     assert_steady("10,000 failures", work, mebibytes=8)
+
+
+@pytest.mark.parametrize("part", range(80))
+def test_twenty_thousand_random_programs(part):
+    check_sessions(range(25 * (part + 1), 25 * (part + 2)), programs_each=10, threads=1 + part % 3)
+    jax.clear_caches()  # Each compiled program maps memory, and a process may have 65,530 maps.

@@ -82,7 +82,7 @@ def _compare(subject: Subject, mode: _Mode) -> Iterator[str]:
     count = len(subject.operands)
     single = jax.jit(lambda *arrays: mode.function(*parts(arrays, count)))
     try:
-        if effects.WRITE in single.trace(*subject.operands, *mode.seeds[0]).jaxpr.effects:
+        if effects.writes_in(single.trace(*subject.operands, *mode.seeds[0]).jaxpr.effects):
             return  # Each run would change the object, so no two could be compared.
     except MissingRule:
         return
