@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import harness
@@ -25,7 +24,10 @@ HANDLER = """
 #include "xla/ffi/api/ffi.h"
 namespace ffi = xla::ffi;
 ffi::Error scale(ffi::Buffer<ffi::F32> x, ffi::ResultBuffer<ffi::F32> y) {
-  for (size_t i = 0; i < x.element_count(); ++i) y->typed_data()[i] = 0.5f * x.typed_data()[i] + 1;
+  const float* __restrict in = x.typed_data();
+  float* __restrict out = y->typed_data();
+  const size_t count = x.element_count();
+  for (size_t i = 0; i < count; ++i) out[i] = 0.5f * in[i] + 1;
   return ffi::Error::Success();
 }
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
@@ -45,10 +47,12 @@ def compile_by_hand(source, output, *flags):
     subprocess.run(command, input=source, text=True, check=True)
 
 
-def seconds(work):
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+def handler_by_hand(folder):
+    """HANDLER as a JAX function."""
+    compile_by_hand(HANDLER, folder / "handler.so", f"-I{jax.ffi.include_dir()}")
+    handler = ctypes.CDLL(folder / "handler.so").Scale
+    jax.ffi.register_ffi_target("by_hand", jax.ffi.pycapsule(handler))
+    return jax.ffi.ffi_call("by_hand", jax.ShapeDtypeStruct((16,), jnp.float32))
 
 
 def cold_build(folder):
@@ -56,9 +60,11 @@ def cold_build(folder):
     include = f"-I{jax.ffi.include_dir()}"
     for turn in range(3):
         os.environ["JAXSPLICE_CACHE_DIR"] = str(folder / f"cache{turn}")
-        ours.append(seconds(lambda: js.native(KERNEL, SIGNATURE)))
-        theirs.append(seconds(lambda: compile_by_hand(HANDLER, folder / "handler.so", include)))
-    ours, theirs = (harness.Timing(statistics.median(each)) for each in (ours, theirs))
+        ours.append(harness.sample(lambda: js.native(KERNEL, SIGNATURE)))
+        theirs.append(
+            harness.sample(lambda: compile_by_hand(HANDLER, folder / "handler.so", include))
+        )
+    ours, theirs = harness.median(ours), harness.median(theirs)
     harness.report("cold build of a small kernel", ours, "jax.ffi handler", theirs, at_most=0.4)
 
 

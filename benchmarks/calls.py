@@ -1,6 +1,6 @@
 """What one call costs: native ops, host ops, callbacks, methods and taps, each beside its peer."""
 
-import ctypes
+import dataclasses
 import tempfile
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import harness
 import jax
 import jax.numpy as jnp
 import numpy as np
-from building import HANDLER, KERNEL, SIGNATURE, compile_by_hand
+from building import KERNEL, SIGNATURE, handler_by_hand
 from jax.experimental.buffer_callback import buffer_callback
 
 import jaxsplice as js
@@ -37,22 +37,17 @@ def per_step(works):
     """Times scans of different lengths together. Each is a pair of a function and its steps."""
     timings = harness.measure({name: scanned(*work) for name, work in works.items()}, rounds=15)
     return {
-        name: harness.Timing(timing.seconds / works[name][1], timing.peak_bytes)
+        name: dataclasses.replace(timing, seconds=timing.seconds / works[name][1])
         for name, timing in timings.items()
     }
 
 
 def native_calls(folder):
-    compile_by_hand(HANDLER, folder / "handler.so", f"-I{jax.ffi.include_dir()}")
-    handler = ctypes.CDLL(folder / "handler.so").Scale
-    jax.ffi.register_ffi_target("by_hand", jax.ffi.pycapsule(handler))
-    by_hand = jax.ffi.ffi_call("by_hand", jax.ShapeDtypeStruct(small.shape, small.dtype))
-
-    counter = lib.Counter()
+    by_hand, counter = handler_by_hand(folder), lib.Counter()
     works = {"op": lib.scale, "ffi": by_hand, "method": counter.scale}
     times = per_step({name: (function, 10_000) for name, function in works.items()})
     case = "native op on 16 floats inside scan"
-    harness.report(case, times["op"], "jax.ffi", times["ffi"], at_most=1.1)
+    harness.report(case, times["op"], "jax.ffi", times["ffi"], at_most=1.05)
     case = "C++ method inside scan"
     harness.report(case, times["method"], "stateless op", times["op"], at_most=3)
 
@@ -97,6 +92,7 @@ def host_calls():
     harness.report(case, times["host"], "buffer_callback", times["buffer"], faster=2.5)
     case = "js.pure_callback on 16 floats inside scan"
     harness.report(case, times["ours"], "jax.pure_callback", times["jax"], faster=25)
+    harness.report(case, times["ours"], "buffer_callback", times["buffer"])
 
     peer = {"buffer_callback": jitted(buffered, large)}
     harness.compare("host op with out=True on 64 MiB", jitted(filling, large), peer, at_most=1.1)

@@ -10,9 +10,7 @@ and SGD.
 import functools
 import itertools
 import os
-import statistics
 import sys
-import time
 
 import harness
 import jax
@@ -205,12 +203,10 @@ def insert():
     for _ in range(6):
         for name, (make, arguments) in ways.items():
             table = make()
-            start = time.perf_counter()
-            fill(table, *arguments)
-            samples[name].append((time.perf_counter() - start) / len(keys))
+            samples[name].append(harness.sample(functools.partial(fill, table, *arguments)))
             if name != PEER:
                 table.close()
-    timings = {name: harness.Timing(statistics.median(each[1:])) for name, each in samples.items()}
+    timings = {name: harness.median(each[1:], len(keys)) for name, each in samples.items()}
     report_against_tensorflow("insert, presized", timings["presized"], timings, faster=1.5)
     report_against_tensorflow(
         "insert, growing, against a presized peer", timings["growing"], timings, faster=None

@@ -18,7 +18,7 @@ import re
 import statistics
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -35,6 +35,7 @@ class Timing:
     """The median time of one call, and how far a call raises the resident memory, if known."""
 
     seconds: float
+    threads: float  # How many were busy on average: the process's CPU time over the time elapsed.
     peak_bytes: int | None = None
 
 
@@ -48,19 +49,35 @@ def measure(
     """
     counts = {}
     for name, work in works.items():
-        _sample(work, 1)
+        sample(work)
         counts[name] = calls or _calls_to_fill_a_sample(work)
     names = list(works)
-    samples: dict[str, list[float]] = {name: [] for name in names}
+    samples: dict[str, list[Timing]] = {name: [] for name in names}
     for turn in range(rounds):
         # Rotating the order keeps any one callable from always following the same other.
         first = turn % len(names)
         for name in names[first:] + names[:first]:
-            samples[name].append(_sample(works[name], counts[name]))
-    return {
-        name: Timing(statistics.median(samples[name]) / per, peak_memory(works[name]))
-        for name in names
-    }
+            samples[name].append(sample(works[name], counts[name]))
+    return {name: median(samples[name], per, peak_memory(works[name])) for name in names}
+
+
+def sample(work: Work, calls: int = 1) -> Timing:
+    """The mean of some calls in a row."""
+    start, cpu_start = time.perf_counter(), _cpu_seconds()
+    for _ in range(calls):
+        result = work()
+        # Walking a pytree costs more than the smallest calls that are timed here.
+        if wait := getattr(result, "block_until_ready", None):
+            wait()
+        elif result is not None:
+            jax.block_until_ready(result)
+    elapsed = time.perf_counter() - start
+    return Timing(elapsed / calls, (_cpu_seconds() - cpu_start) / elapsed)
+
+
+def median(samples: Sequence[Timing], per: int = 1, peak_bytes: int | None = None) -> Timing:
+    seconds = statistics.median(each.seconds for each in samples)
+    return Timing(seconds / per, statistics.median(each.threads for each in samples), peak_bytes)
 
 
 def compare(
@@ -103,7 +120,8 @@ def report(
     wording = "faster" if at_most is None else "the time"
     _emit(
         f"{_time(ours.seconds)} | {peer} {_time(theirs.seconds)} | {ratio:.2f}x {wording}"
-        f"{_verdict(target, met)} | peak {_size(ours.peak_bytes)} vs {_size(theirs.peak_bytes)}",
+        f"{_verdict(target, met)} | threads {ours.threads:.1f} vs {theirs.threads:.1f}"
+        f" | peak {_size(ours.peak_bytes)} vs {_size(theirs.peak_bytes)}",
         case=case,
         peer=peer,
         ours=dataclasses.asdict(ours),
@@ -157,6 +175,12 @@ def peak_memory(work: Work) -> int | None:
     return max(peak - before, 0)
 
 
+def peak_figure(case: str, work: Work, *, at_most: float) -> None:
+    """Prints a row for the memory of a compiled call, in MiB."""
+    if (peak := peak_memory(work)) is not None:
+        figure(f"{case}: peak memory", peak / 2**20, "MiB", at_most=at_most)
+
+
 def _status(field: str) -> int:
     found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
     if found is None:
@@ -164,21 +188,15 @@ def _status(field: str) -> int:
     return int(found[1]) * 1024
 
 
-def _sample(work: Work, calls: int) -> float:
-    start = time.perf_counter()
-    for _ in range(calls):
-        result = work()
-        # Walking a pytree costs more than the smallest calls that are timed here.
-        if wait := getattr(result, "block_until_ready", None):
-            wait()
-        elif result is not None:
-            jax.block_until_ready(result)
-    return (time.perf_counter() - start) / calls
+def _cpu_seconds() -> float:
+    """Of this process, and of those that it has waited for."""
+    times = os.times()
+    return time.process_time() + times.children_user + times.children_system
 
 
 def _calls_to_fill_a_sample(work: Work) -> int:
     calls = 1
-    while (seconds := _sample(work, calls)) * calls < SAMPLE_SECONDS / 4:
+    while (seconds := sample(work, calls).seconds) * calls < SAMPLE_SECONDS / 4:
         calls *= 4
     return max(1, round(SAMPLE_SECONDS / seconds))
 

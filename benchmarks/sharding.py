@@ -65,7 +65,8 @@ def bytes_per_device(compiled):
 
 
 def main():
-    relax = js.native(KERNEL + OURS, "relax(x: f32[..., n]) -> f32[..., n]").relax
+    # Both sides call the C library's cos.
+    relax = js.native(KERNEL + OURS, "relax(x: f32[..., n]) -> f32[..., n]", math="strict").relax
     peer = by_hand()
     mesh = jax.sharding.Mesh(jax.devices(), "x")
     rows = jax.NamedSharding(mesh, jax.P("x"))

@@ -30,6 +30,7 @@ def _term(name: str, p: str, topology: str) -> js.Op:
         f"{name}_hvp({inputs}, dx: T[k, n, 3]) -> T[k, n, 3]",
         f"{name}_mixed({inputs}, dx: T[k, n, 3], dp: T[k, {p}]) -> (T[k, n, 3], T[k, {p}])",
         cuda=Path(__file__).with_name(f"{name}s.cu"),  # used only on a GPU, and needs nvcc
+        flags=["-ffp-contract=fast"],  # Before version 14, GCC otherwise fuses no multiply-add.
     )
     kernels = ("energy", "gradient", "gradients", "hvp", "mixed")
     energy, gradient, gradients, hvp, mixed = (getattr(lib, f"{name}_{k}") for k in kernels)

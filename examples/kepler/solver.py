@@ -14,6 +14,7 @@ lib = js.native(
     Path(__file__).with_name("kepler.cc"),
     "eccentric_anomaly(M: T, e: T) -> T",  # E, where M = E - e sin E
     "true_anomaly(M: T, e: T) -> (T, T)",  # sin f and cos f
+    flags=["-ffp-contract=fast"],  # Before version 14, GCC otherwise fuses no multiply-add.
 )
 eccentric_anomaly = lib.eccentric_anomaly
 true_anomaly = lib.true_anomaly

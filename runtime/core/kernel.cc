@@ -89,9 +89,17 @@ Statics::Statics(std::string_view encoded) : text_(encoded) {
   }
 }
 
+// A call that states its sizes gets the build for them, if this process has one.
+static std::shared_ptr<Kernel> kernel_of(const Xla& xla) {
+  const std::string_view key = xla.attribute("key"), sizes = xla.attribute("sizes");
+  const auto sized =
+      sizes.empty() ? nullptr : find_kernel(std::string(key).append("/").append(sizes));
+  return sized ? sized : find_kernel(key);
+}
+
 Site::Site(const Xla& xla)
     : name(xla.attribute("op")),
-      kernel(find_kernel(xla.attribute("key"))),
+      kernel(kernel_of(xla)),
       statics(xla.attribute("statics")),
       object_type(xla.attribute("object")) {
   if (kernel == nullptr) {

@@ -96,9 +96,7 @@ struct Site {
   int32_t loops;
   std::string object_type;  // For a method: its class and sizes.
 
-  // What an item took when last timed, or a negative number. It decides whether to use threads.
-  mutable std::atomic<float> nanoseconds_per_item{-1};
-  mutable std::atomic<uint32_t> untimed_calls{0};
+  mutable std::atomic<bool> may_have_large_results{true};
   std::unique_ptr<SiteState> state;
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/objects.h"
 #include "cpu/fence.h"
+#include "os/os.h"
 
 namespace jaxsplice {
 namespace {
@@ -17,6 +18,22 @@ void fill_in_place_results(const Call& call, const Layout& layout) {
     const int64_t bytes = product(to.dims, to.dims + to.rank) * spec.itemsize;
     if (from.data != to.data && bytes > 0) std::memcpy(to.data, from.data, bytes);
   }
+}
+
+// The allocator maps a block this large afresh for each call, and its page faults then cost more
+// than most kernels do.
+constexpr size_t kLargeResult = 32 << 20;
+
+void prepare_large_results(const Call& call) {
+  const std::vector<ArraySpec>& results = call.site.kernel->layout.results;
+  bool found = false;
+  for (size_t i = 0; i < results.size(); ++i) {
+    const size_t bytes = bytes_of(*call.results[i], results[i]);
+    if (bytes < kLargeResult) continue;
+    os::prefer_large_pages(call.results[i]->data, bytes);
+    found = true;
+  }
+  if (!found) call.site.may_have_large_results.store(false, std::memory_order_relaxed);
 }
 
 }  // namespace
@@ -79,10 +96,12 @@ XLA_FFI_Error* execute_cpu(XLA_FFI_CallFrame* frame) noexcept {
   args.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
   args.type_id = &site_type_id;
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
+  Call call{*static_cast<const Site*>(args.state), Xla(frame),
+            reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
+            reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)};
+  if (call.site.may_have_large_results.load(std::memory_order_relaxed)) prepare_large_results(call);
   try {
-    run_on_host({*static_cast<const Site*>(args.state), Xla(frame),
-                 reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
-                 reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)});
+    run_on_host(call);
     return nullptr;
   } catch (...) {
     return defer_exception(frame) ? nullptr : report_exception(Xla(frame));

@@ -1,25 +1,21 @@
 #include "cpu/native.h"
 
 #include <algorithm>
-#include <chrono>
 #include <map>
+#include <optional>
 
+#include "core/batch.h"
+#include "core/context.h"
 #include "core/failure.h"
-#include "core/parallel.h"
 #include "core/scratch.h"
+#include "cpu/schedule.h"
+#include "cpu/sums.h"
+#include "cpu/tiles.h"
 
 namespace jaxsplice {
 namespace {
 
-constexpr float kWorthSplitting =
-    100e3;                              // Nanoseconds. Waking a thread takes tens of microseconds.
-constexpr float kWorthTiming = 10e3;    // Nanoseconds. Reading the clock is then under 1%.
-constexpr float kShortestRange = 20e3;  // Nanoseconds.
-constexpr uint32_t kRetimeEvery = 64;   // An item's cost may depend on its data.
-constexpr int64_t kLargeItem = 1024;    // Elements. Worth splitting before it was ever timed.
-// Ranges of cheap items start at multiples of this, so that an item falls in the vector body or the
-// scalar tail of the kernel's loop whatever the split, and results do not depend on timing.
-constexpr int64_t kBlock = 256;
+constexpr int64_t kLargeItem = 1024;  // Elements. Worth a thread before it was ever timed.
 
 std::unique_lock<std::mutex> hold(std::mutex* mutex) {
   return mutex ? std::unique_lock(*mutex) : std::unique_lock<std::mutex>();
@@ -44,6 +40,50 @@ class FirstFailure {
   std::string message_;
 };
 
+bool has_large_items(const Batch& batch) {
+  int64_t elements = 0;
+  for (size_t k = 0; k < batch.size(); ++k) elements += batch.elements(k);
+  return elements >= kLargeItem;
+}
+
+// How a site's batch is walked. Its shapes never change, so its first call works this out.
+struct Plan {
+  explicit Plan(const Call& call) : batch(call) {
+    if (batch.count() == 0) return;
+    batch.flatten_views();
+    sums = Sums::of(call, batch);
+    if (!sums) tiles = Tiles::of(call, batch);
+    units = sums ? sums->units() : tiles ? tiles->units() : batch.count();
+    const bool are_blocks = sums || (tiles && call.site.kernel->layout.takes_batch);
+    schedule.emplace(units, are_blocks || has_large_items(batch));
+  }
+
+  Batch batch;
+  std::unique_ptr<Sums> sums;
+  std::unique_ptr<Tiles> tiles;
+  int64_t units = 0;  // Items, unless the sums or the tiles say otherwise.
+  std::optional<Schedule> schedule;
+};
+
+class PlannedSite : public SiteState {
+ public:
+  ~PlannedSite() override { delete plan_.load(); }
+
+  Plan& plan(const Call& call) {
+    Plan* found = plan_.load(std::memory_order_acquire);
+    return found ? *found : make_plan(call);
+  }
+
+ private:
+  __attribute__((noinline)) Plan& make_plan(const Call& call) {
+    auto made = std::make_unique<Plan>(call);
+    Plan* earlier = nullptr;
+    return plan_.compare_exchange_strong(earlier, made.get()) ? *made.release() : *earlier;
+  }
+
+  std::atomic<Plan*> plan_{nullptr};
+};
+
 }  // namespace
 
 std::mutex* named_lock(const std::string& name) {
@@ -54,124 +94,76 @@ std::mutex* named_lock(const std::string& name) {
   return &(*locks)[name];
 }
 
-// Runs a batch, on several threads if the time that earlier items took says that it pays.
-struct NativeKernel::Work {
-  const NativeKernel& kernel;
-  const Call& call;
-  Batch& batch;
-  FirstFailure& failure;
-  int64_t offset = 0;  // Items already done when the rest was split.
+// Calls the kernel on the runs of one range. Each range has a context of its own, so that a message
+// stays with its item.
+class NativeKernel::Range {
+ public:
+  Range(const NativeKernel& kernel, const Call& call, const Batch& batch, FirstFailure& failure,
+        int64_t first)
+      : kernel_(kernel),
+        call_(call),
+        batch_(batch),
+        failure_(failure),
+        first_(first),
+        context_(call.xla) {}
 
-  bool run(int64_t begin, int64_t end) const {
-    // Each range has a context of its own, so that a message stays with its item.
-    Context context(call.xla);
-    int64_t first = begin;
-    return batch.for_runs(begin, end, [&](const JsArray* arrays, int64_t count) {
-      scratch::Scope scope;
-      JsCall items{&context, arrays, call.site.statics.data(), count, call.self, kernel.data_};
-      const int status = kernel.function_(&items);
-      if (status != 0) note_failure(context, status, first, count);
-      first += count;
-      return status == 0;
-    });
+  bool operator()(const JsArray* arrays, int64_t count) {
+    JsCall items{&context_, arrays, call_.site.statics.data(), count, call_.self, kernel_.data_};
+    const scratch::Scope scope;
+    const int status = kernel_.function_(&items);
+    if (status != 0) note_failure(status, count);
+    first_ += count;
+    return status == 0;
   }
 
-  // A run of `count` items from `first` ended with `status`.
-  __attribute__((cold, noinline)) void note_failure(const Context& context, int status,
-                                                    int64_t first, int64_t count) const {
-    if (status < JS_ITEM_FAILED && count > 1) return failure.offer(first, context.failure());
-    const int64_t item = first + std::max(status, JS_ITEM_FAILED) - JS_ITEM_FAILED;
-    failure.offer(item, batch.located(context.failure(), item));
+ private:
+  __attribute__((cold, noinline)) void note_failure(int status, int64_t count) const {
+    if (status < JS_ITEM_FAILED && count > 1) return failure_.offer(first_, context_.failure());
+    const int64_t item = first_ + std::max(status, JS_ITEM_FAILED) - JS_ITEM_FAILED;
+    failure_.offer(item, batch_.located(call_, context_.failure(), item));
   }
 
-  bool run_timed(int64_t begin, int64_t end) const {
-    const auto start = std::chrono::steady_clock::now();
-    const bool ok = run(begin, end);
-    const std::chrono::duration<float, std::nano> took = std::chrono::steady_clock::now() - start;
-    call.site.nanoseconds_per_item.store(took.count() / (end - begin), std::memory_order_relaxed);
-    return ok;
-  }
-
-  float item_cost() const { return call.site.nanoseconds_per_item.load(std::memory_order_relaxed); }
-
-  bool run_all() {
-    const int64_t count = batch.count();
-    float cost = item_cost();
-    if (cost >= 0 && cost * count < kWorthTiming) {
-      // A lost update only delays the next timing, so this need not be an atomic increment.
-      const uint32_t calls = call.site.untimed_calls.load(std::memory_order_relaxed) + 1;
-      call.site.untimed_calls.store(calls, std::memory_order_relaxed);
-      if (calls % kRetimeEvery != 0) return run(0, count);
-    }
-    if (cost < 0 && has_large_items()) return split(kShortestRange);
-    if (cost < 0) {
-      offset = std::min(count, kBlock);
-      if (!run_timed(0, offset)) return false;
-      cost = item_cost();
-    }
-    if (offset == count) return true;
-    return cost * (count - offset) < kWorthSplitting ? run_timed(offset, count) : split(cost);
-  }
-
-  bool has_large_items() const {
-    int64_t elements = 0;
-    for (size_t k = 0; k < batch.size(); ++k) {
-      const ArraySpec& spec = kernel.layout.arrays[k].spec;
-      const int64_t* shape = batch.first(k).shape;
-      elements += product(shape, shape + spec.takes_batch + spec.core_rank);
-    }
-    return elements >= kLargeItem;
-  }
-
-  bool split(float cost) {
-    const int64_t count = batch.count() - offset, threads = call.xla.threads();
-    int64_t grain = std::max<int64_t>(kShortestRange / cost, (count - 1) / (16 * threads) + 1);
-    if (cost < 1e3 || grain > kBlock) grain = (grain + kBlock - 1) / kBlock * kBlock;
-    const JsRange range = [](void* closure, int64_t begin, int64_t end) -> int {
-      const Work& work = *static_cast<const Work*>(closure);
-      try {
-        return !work.run_timed(work.offset + begin, work.offset + end);
-      } catch (...) {
-        return 1;
-      }
-    };
-    return parallel_for(call.xla, count, grain, range, this) == 0;
-  }
+  const NativeKernel& kernel_;
+  const Call& call_;
+  const Batch& batch_;
+  FirstFailure& failure_;
+  int64_t first_;
+  Context context_;
 };
 
 NativeKernel::NativeKernel(Layout layout, JsKernel function, void* data,
                            const std::string& lock_name)
     : Kernel(std::move(layout)), function_(function), data_(data), lock_(named_lock(lock_name)) {}
 
-void NativeKernel::run(const Call& call) const {
-  Batch batch(call);
-  if (batch.count() == 0) return;
-  FlatShapes shapes(layout, batch);
-  FirstFailure failure;
-  Work work{*this, call, batch, failure};
-  const auto lock = hold(lock_);
-  const bool in_order = batch.count() == 1 || lock_ || layout.access == Access::kWrite;
-  if (!(in_order ? work.run(0, batch.count()) : work.run_all())) failure.raise();
+std::unique_ptr<SiteState> NativeKernel::new_site_state() const {
+  return std::make_unique<PlannedSite>();
 }
 
-void FlatShapes::flatten(const Layout& layout, Batch& batch) {
-  const auto is_flat = [&](size_t k) {
-    const ArraySpec& spec = layout.arrays[k].spec;
-    return !spec.takes_batch || batch.view_rank(k) == spec.core_rank + 1;
+void NativeKernel::run(const Call& call) const {
+  Plan& plan = static_cast<PlannedSite&>(*call.site.state).plan(call);
+  if (plan.units == 0) return;
+  FirstFailure failure;
+  const auto from = [&](int64_t item) { return Range(*this, call, plan.batch, failure, item); };
+  const auto cover = [&](auto work) {
+    const auto lock = hold(lock_);
+    const bool in_order = lock_ || layout.access == Access::kWrite;
+    if (!(in_order ? work(0, plan.units) : plan.schedule->run(call.xla, work))) failure.raise();
   };
-  size_t total = 0;
-  for (size_t k = 0; k < batch.size(); ++k) {
-    if (!is_flat(k)) total += layout.arrays[k].spec.core_rank + 1;
-  }
-  shapes_.reserve(total);  // The arrays point into it, so it must not move.
-  for (size_t k = 0; k < batch.size(); ++k) {
-    if (is_flat(k)) continue;
-    const int core_rank = layout.arrays[k].spec.core_rank;
-    const int64_t* shape = batch.first(k).shape;
-    const int64_t* core = shape + batch.view_rank(k) - core_rank;
-    batch.first(k).shape = shapes_.data() + shapes_.size();
-    shapes_.push_back(product(shape, core));
-    shapes_.insert(shapes_.end(), core, core + core_rank);
+  if (plan.sums) {
+    const Sums::Totals totals(*plan.sums, call);
+    cover([&](int64_t begin, int64_t end) {
+      return totals.for_runs(begin, end, from(plan.sums->first_item(begin)));
+    });
+    totals.finish();
+  } else if (plan.tiles) {
+    const Tiles::Shared shared(*plan.tiles, call);
+    cover([&](int64_t begin, int64_t end) {
+      return plan.tiles->for_runs(call, shared, begin, end, from(begin));
+    });
+  } else {
+    cover([&](int64_t begin, int64_t end) {
+      return plan.batch.for_runs(call, begin, end, from(begin));
+    });
   }
 }
 

@@ -84,14 +84,14 @@ ObjectId read_handle(const XLA_FFI_Buffer& handle, int device, Stream stream) {
 }
 
 // One launch, unless the batch has more axes than a JsBatch can describe.
-bool launch_whole(JsKernel function, JsCall call, const Batch& batch) {
+bool launch_whole(JsKernel function, JsCall items, const Call& call, const Batch& batch) {
   JsBatch axes = batch.inner_axes();
-  call.data = &axes;
-  call.count = axes.rank ? product(axes.sizes, axes.sizes + axes.rank) : batch.count();
-  for (int64_t begin = 0; begin < batch.count(); begin += call.count) {
-    const bool ok = batch.for_runs(begin, begin + 1, [&](const JsArray* arrays, int64_t) {
-      call.arrays = arrays;
-      return function(&call) == 0;
+  items.data = &axes;
+  items.count = axes.rank ? product(axes.sizes, axes.sizes + axes.rank) : batch.count();
+  for (int64_t begin = 0; begin < batch.count(); begin += items.count) {
+    const bool ok = batch.for_runs(call, begin, begin + 1, [&](const JsArray* arrays, int64_t) {
+      items.arrays = arrays;
+      return function(&items) == 0;
     });
     if (!ok) return false;
   }
@@ -134,7 +134,7 @@ void DeviceKernel::run(const Call& call) const {
 void DeviceKernel::launch(const Call& call, Stream stream, void* self) const {
   Batch batch(call);
   if (batch.count() == 0) return;
-  const FlatShapes shapes(layout, batch);
+  batch.flatten_views();
   DeviceContext context(call.xla, stream, options_.capturable);
   JsCall items{&context, nullptr, call.site.statics.data(), 0, self, nullptr};
   const auto run_items = [&](const JsArray* arrays, int64_t count) {
@@ -145,8 +145,8 @@ void DeviceKernel::launch(const Call& call, Stream stream, void* self) const {
     return status == 0;
   };
   const auto lock = lock_ ? std::unique_lock(*lock_) : std::unique_lock<std::mutex>();
-  const bool ok = options_.generated ? launch_whole(function_, items, batch)
-                                     : batch.for_runs(0, batch.count(), run_items);
+  const bool ok = options_.generated ? launch_whole(function_, items, call, batch)
+                                     : batch.for_runs(call, 0, batch.count(), run_items);
   if (!ok) context.throw_failure();
 }
 

@@ -1,6 +1,7 @@
 // What the runtime needs of the operating system beyond POSIX. Each system has one source file.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace jaxsplice::os {
@@ -13,6 +14,9 @@ int64_t cpu_milliseconds(unsigned long thread);
 
 // How many cores this process may run on.
 int64_t cores();
+
+// Asks that fresh memory be given large pages, as NumPy does for its arrays. It is only advice.
+void prefer_large_pages(void* memory, size_t bytes);
 
 // The name under which the dynamic loader finds the CUDA driver.
 extern const char* const kCudaDriver;

@@ -69,13 +69,13 @@ class HostKernel : public Kernel {
   }
 
   void run(const Call& call) const override {
-    Batch batch(call);
+    const Batch batch(call);
     if (batch.count() == 0) return;
     const HostScope python;
     const watchdog::Watched watched(call.site.name);
     Batch::Arrays item(batch.size());
     int64_t index = 0;
-    batch.for_runs(0, batch.count(), [&](const JsArray* arrays, int64_t count) {
+    batch.for_runs(call, 0, batch.count(), [&](const JsArray* arrays, int64_t count) {
       for (int64_t i = 0; i < count; ++i) {
         for (size_t k = 0; k < batch.size(); ++k) {
           const int64_t bytes = i * arrays[k].step * layout.arrays[k].spec.itemsize;
@@ -105,7 +105,7 @@ class HostKernel : public Kernel {
       const bool interrupted = interrupts.caught();
       const std::string message = describe_error();
       if (interrupted) interrupt_caller();
-      throw Failure(interrupted ? message : batch_.located(message, index));
+      throw Failure(interrupted ? message : batch_.located(call, message, index));
     }
 
    private:

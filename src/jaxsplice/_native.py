@@ -1,7 +1,8 @@
 """`js.native`: C++ functions and classes as ops and resources."""
 
+import functools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from jaxsplice._build import request
 from jaxsplice._build.binary.loader import Binary
@@ -47,6 +48,8 @@ class Library:
                 kernel.entries["cpu"] = CpuEntry.in_library(
                     kernel, binary.keys, binary.addresses(index), binary.infallible_variants(index)
                 )
+                if code.sized:
+                    kernel.find_sized = functools.partial(code.sized.find, index)
             if code.device:
                 kernel.entries["cuda"] = CudaEntry(kernel, code.device)
             self.__kernels[signature.title] = kernel
@@ -90,6 +93,7 @@ def native(
     libraries: Paths = (),
     flags: str | Iterable[str] | None = (),
     parallel: bool = True,
+    math: Literal["vector", "strict", "fast"] = "vector",
 ) -> Library:
     """Builds C++ source into a library with an op or a class for each signature.
 
@@ -107,6 +111,8 @@ def native(
         libraries: Names such as `"lapack"`, or paths of shared libraries and static archives.
         flags: More compiler flags. They follow the defaults, and so override them.
         parallel: False for code with global state, which then runs one call at a time.
+        math: With "vector", `<cmath>` calls vectorise, to at most 4 ulp. "strict" keeps the C
+            library's functions. "fast" is as "vector", and sums may be reordered.
 
     Example:
         >>> lib = js.native(
@@ -123,6 +129,7 @@ def native(
         library_dirs=request.read_folders(library_dirs, "library_dirs"),
         libraries=request.read_libraries(libraries),
         flags=request.read_flags(flags),
+        math=request.read_math(math),
         parallel=bool(parallel),
         debug=request.debugging(),
         cuda=None if cuda is None else read_source(cuda, "cuda"),

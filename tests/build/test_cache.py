@@ -150,7 +150,6 @@ def test_eight_processes_at_once_after_a_killed_build(cache, tmp_path):
     printed = run_python(
         """
         import os
-import time
 
         def start():
             if child := os.fork():

@@ -1,11 +1,13 @@
 """The Functions that reverse mode leaves in a program."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from jax import Array
+from jax.core import ShapedArray
 
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._core import avals
@@ -24,7 +26,7 @@ from jaxsplice._core.sums import Cotangents
 from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._errors import Error
 from jaxsplice._ops.call import Call
-from jaxsplice._ops.linearity import pull_back
+from jaxsplice._ops.pull_back import pull_back
 
 T = TypeVar("T")
 
@@ -158,6 +160,20 @@ class Linear(Function):
         nonzero, given = present(cotangents), without_gaps(cotangents)
         if self.jvp.effects:
             return self.backward(residuals, cotangents)
+        types = tuple(map(jax.typeof, residuals)), tuple(map(jax.typeof, given))
+        if (nonzero, types) not in self._pullbacks:
+            self._pullbacks[nonzero, types] = self._as_pullback(nonzero, *types)
+        if (pullback := self._pullbacks[nonzero, types]) is None:
+            return self.backward(residuals, cotangents)
+        return scattered(pullback.gives, pullback(*residuals, *primals, *given))
+
+    @cached_property
+    def _pullbacks(self) -> "dict[Hashable, Pullback | None]":
+        return {}
+
+    def _as_pullback(
+        self, nonzero: Mask, residuals: Sequence[ShapedArray], given: Sequence[ShapedArray]
+    ) -> "Pullback | None":
         found: list[Mask] = []
 
         def backward(residuals: Sequence[Array], given: Sequence[Array]) -> list[Array]:
@@ -165,17 +181,14 @@ class Linear(Function):
             found.append(present(results))
             return without_gaps(results)
 
-        types = jax.tree.map(jax.typeof, (list(residuals), given))
-        jaxpr = trace(self.title, backward, types).jaxpr
+        jaxpr = trace(self.title, backward, (residuals, given)).jaxpr
         _, inputs = parts(jaxpr.invars, len(residuals))
         opaque = any(map(_lacks_forward_rule, functions_fed_by(jaxpr, inputs)))
         if jaxpr.effects or not (opaque or self.cached):
-            return self.backward(residuals, cotangents)
+            return None
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
-        return scattered(
-            gives, Pullback(self, nonzero, gives, opaque)(*residuals, *primals, *given)
-        )
+        return Pullback(self, nonzero, gives, opaque)
 
 
 def _lacks_forward_rule(function: Function) -> bool:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
@@ -68,6 +68,19 @@ class Jvp(Function):
     perturbed: Mask
 
     primitive = jvp_p
+
+    @classmethod
+    def of(cls, primal: Function, perturbed: Mask) -> "Jvp":
+        """Equal calls share one, and so what it has found out about their rules."""
+        new = cls(primal, perturbed)
+        return new.remembered("jvp", lambda: new)
+
+    def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        """What `find` gives, or gave for an equal JVP of a call."""
+        primal = self.primal
+        return (
+            primal.definition.remembered((self, key), find) if isinstance(primal, Call) else find()
+        )
 
     @property
     def title(self) -> str:
@@ -188,6 +201,7 @@ class Jvp(Function):
             " no derivative is wanted, pass the value through jax.lax.stop_gradient"
         )
 
+    @cached_property
     def can_inline(self) -> bool:
         """Whether JAX can take the rule from here, in both modes and to any order."""
         primal, way = self.primal, self.way

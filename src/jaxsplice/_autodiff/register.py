@@ -50,7 +50,7 @@ def _jvp(
             else each
             for i, (each, moves) in enumerate(zip(tangents, perturbed, strict=True))
         ]
-    jvp, both = Jvp(function, perturbed), levels + only(perturbed, levels)
+    jvp, both = Jvp.of(function, perturbed), levels + only(perturbed, levels)
     operands = [*primals, *without_gaps(only(perturbed, tangents))]
     found = _differentiate(jvp, both, operands)
     values = jvp.as_results(both, operands, found)
@@ -66,7 +66,7 @@ def _differentiate(
     if isinstance(function, Call):
         if function.definition.vjp.get() is None:
             jvp.check_runnable()
-        return jvp.expand(levels, operands) if jvp.can_inline() else jvp.bind(levels, operands)
+        return jvp.expand(levels, operands) if jvp.can_inline else jvp.bind(levels, operands)
     own = jvp.split_operands(levels).primals
     if isinstance(function, Jvp) and not any(function.split_operands(jvp.perturbed).primals):
         return _along_tangents(jvp, function, own, operands)

@@ -1,12 +1,13 @@
 """Reverse mode: splits a JVP into a forward pass and a linear map that transposes to `bwd`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
 import jax
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxsplice._autodiff.derived import Known, Linear
 from jaxsplice._autodiff.forward import Jvp
@@ -19,9 +20,11 @@ from jaxsplice._core.levels import (
     map_items,
     union,
 )
-from jaxsplice._core.masks import only, parts, replaced
+from jaxsplice._core.masks import Mask, inverted, only, parts, replaced, scattered
 from jaxsplice._core.types import type_of
 from jaxsplice._ops.call import Call
+
+_CONTAINERS = (tuple, list, dict, type(None))
 
 
 @dataclass(frozen=True)
@@ -34,16 +37,42 @@ class ForwardPass:
     saved: list[Array]  # Its operands before the tangents.
 
 
+@dataclass(frozen=True)
+class _Residuals:
+    """What a `fwd` rule saved, less its arrays."""
+
+    tree: PyTreeDef
+    arrays: Mask  # Which leaves they were.
+    others: tuple[object, ...]
+
+    def filled(self, values: Sequence[Array]) -> object:
+        return self.tree.unflatten(
+            replaced(scattered(self.arrays, values), inverted(self.arrays), self.others)
+        )
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is only arrays in Python's containers, and so safe to compare."""
+
+        def is_builtin(tree: PyTreeDef) -> bool:
+            node = tree.node_data()
+            return node is None or (
+                node[0] in _CONTAINERS and all(map(is_builtin, tree.children()))
+            )
+
+        return not self.others and is_builtin(self.tree)
+
+
 def forward_pass(jvp: Jvp, levels: Sequence[Levels], primals: Sequence[Array]) -> ForwardPass:
-    (reverse, cached), primal, own = _choose(jvp), jvp.primal, jvp.split_operands(levels).primals
-    rebuild: list[Callable[[Sequence[Array]], object]] = []
+    reverse, cached = jvp.remembered("reverse", lambda: _choose(jvp))
+    primal, own = jvp.primal, jvp.split_operands(levels).primals
+    forms: list[_Residuals] = []
 
     def forward(*operands: Array) -> list[Array]:
         results, residuals = reverse.forward(*operands)
         leaves, tree = jax.tree.flatten(residuals)
-        arrays = [isinstance(leaf, Array | np.ndarray) for leaf in leaves]
-        static = replaced(leaves, arrays, [None] * sum(arrays))
-        rebuild.append(lambda values: tree.unflatten(replaced(static, arrays, values)))
+        arrays = tuple(isinstance(leaf, Array | np.ndarray) for leaf in leaves)
+        forms.append(_Residuals(tree, arrays, only(inverted(arrays), leaves)))
         return [*results, *only(arrays, leaves)]
 
     values, found = map_items(forward, own, primals)
@@ -51,9 +80,12 @@ def forward_pass(jvp: Jvp, levels: Sequence[Levels], primals: Sequence[Array]) -
     have, residual_levels = parts(found, len(primal.results))
     results = all_with_levels(outputs, have, primal.result_levels(own), level_sizes(own, primals))
     types = tuple(map(type_of, residuals, map(sum, residual_levels)))
+    (form,) = forms
+    linear = Linear(jvp, types, lambda xs, cts: reverse.backward(form.filled(xs), cts), cached)
     return ForwardPass(
         primal.as_results(own, primals, results),
-        Linear(jvp, types, lambda values, cts: reverse.backward(rebuild[0](values), cts), cached),
+        # Calls that share a linear map have `bwd` checked and lowered once.
+        jvp.remembered((form, types), lambda: linear) if form.is_plain else linear,
         (*residual_levels, *levels),
         [*residuals, *primals],
     )

@@ -24,7 +24,7 @@ from jaxsplice._kernels.writes import WriteCount
 from jaxsplice._ops.arguments import prepare
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.eager import compile_calls
-from jaxsplice._ops.linearity import pull_back
+from jaxsplice._ops.pull_back import pull_back
 from jaxsplice._order.tap_primitive import Tap
 from jaxsplice._signature import Statics
 
@@ -95,6 +95,10 @@ class _Watch(Function):
     @property
     def results(self) -> tuple[ArrayType, ...]:
         return (self.tangent,)
+
+    @property
+    def x64(self) -> bool:
+        return self.call.x64
 
     @property
     def effects(self) -> frozenset[Effect]:

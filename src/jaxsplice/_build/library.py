@@ -7,6 +7,7 @@ from pathlib import Path
 from jaxsplice._build import flags
 from jaxsplice._build.binary import archive, from_source, portable
 from jaxsplice._build.binary.loader import Binary
+from jaxsplice._build.binary.sized import SizedBuilds
 from jaxsplice._build.compile.parameter_order import warn_if_swapped
 from jaxsplice._build.cuda import code, split
 from jaxsplice._build.request import Request
@@ -22,6 +23,7 @@ class Compiled:
     generated: code.DeviceCode | None  # The launches that we write for JS_KERNEL functions.
     parallel: bool
     origin: Request | bytes  # What built it, or the file that it was loaded from.
+    sized: SizedBuilds | None = None
 
     @property
     def device(self) -> list[code.DeviceCode]:
@@ -53,7 +55,8 @@ def build(request: Request) -> Compiled:
     if fresh is None:
         return Compiled(None, launchers, None, request.parallel, request)
     generated = code.Generated(request, fresh.binary.identity.key) if fresh.marked else None
-    return Compiled(fresh.binary, launchers, generated, request.parallel, request)
+    sized = SizedBuilds(for_cpu, fresh.binary) if for_cpu else None
+    return Compiled(fresh.binary, launchers, generated, request.parallel, request, sized)
 
 
 def pack(request: Request, live: Compiled | None = None) -> bytes:

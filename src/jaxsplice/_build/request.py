@@ -1,5 +1,6 @@
 """What a user asks to have built, checked and made independent of the working folder."""
 
+import enum
 import os
 import shlex
 from collections.abc import Iterable
@@ -9,9 +10,32 @@ from pathlib import Path
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.source import Source
 from jaxsplice._errors import BuildError
+from jaxsplice._signature import Size, Variant
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike] | None
+
+
+class Math(enum.Enum):
+    """The choices for `math=`."""
+
+    VECTOR = "vector"
+    STRICT = "strict"
+    FAST = "fast"
+
+
+@dataclass(frozen=True)
+class Sized:
+    """One variant of one kernel, with numbers for some of the sizes that its signature names."""
+
+    kernel: int
+    variant: Variant
+    sizes: tuple[tuple[Size, ...], ...]  # Those of each argument, then of each result.
+
+    @property
+    def name(self) -> str:
+        known = ([str(n) if isinstance(n, int) else "n" for n in each] for each in self.sizes)
+        return ",".join(map("x".join, known))
 
 
 @dataclass(frozen=True)
@@ -25,13 +49,23 @@ class Request:
     library_dirs: tuple[Path, ...] = ()
     libraries: tuple[str, ...] = ()  # Names, or full paths.
     flags: tuple[str, ...] = ()
+    math: Math = Math.VECTOR
     parallel: bool = True
     debug: bool = False
     cuda: Source | None = None
+    sized: Sized | None = None  # If given, the library has only this.
 
 
 def debugging() -> bool:
     return os.environ.get("JAXSPLICE_DEBUG", "").lower() not in ("", "0", "false", "no", "off")
+
+
+def read_math(given: str) -> Math:
+    try:
+        return Math(given)
+    except ValueError:
+        choices = ", ".join(repr(each.value) for each in Math)
+        raise BuildError(f"math= takes one of {choices}, not {given!r}") from None
 
 
 def _listed(given: Paths, argument: str) -> list[str]:

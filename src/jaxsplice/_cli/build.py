@@ -25,6 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     ]
     for names, shown, meaning in repeated:
         parser.add_argument(*names, action="append", default=[], metavar=shown, help=meaning)
+    maths = [each.value for each in request.Math]
+    parser.add_argument("--math", choices=maths, default="vector", help="as math=")
     parser.add_argument("--serial", action="store_true", help="as parallel=False")
 
 
@@ -38,6 +40,7 @@ def run(options: argparse.Namespace) -> int:
         library_dirs=request.read_folders(options.library_dirs, "library_dirs"),
         libraries=request.read_libraries(options.libraries),
         flags=tuple(flag for each in options.flags for flag in request.read_flags(each)),
+        math=request.read_math(options.math),
         parallel=not options.serial,
         debug=request.debugging(),
         cuda=options.cuda and read_source(options.cuda),

@@ -1,9 +1,10 @@
 """What a program needs to know of an op: its kernel, and the rules that its user attached."""
 
 import itertools
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 import jax
 from jax import Array
@@ -14,6 +15,9 @@ Rule = Callable[..., object]
 """A function of the user's. What it returns is checked when it is called."""
 
 T = TypeVar("T")
+
+_MOST_FINDINGS = 256
+_definitions: "weakref.WeakSet[Definition]" = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,8 @@ class Slot(Generic[T]):
     """One kind of rule of one op.
 
     JAX caches derivatives and compiled programs. So if a trace has depended on what the slot held,
-    even on its being empty, changing that must clear those caches.
+    even on its being empty, changing that must clear those caches, and every op's findings: one op's
+    rule may call another.
     """
 
     def __init__(self, empty: T) -> None:
@@ -56,6 +61,8 @@ class Slot(Generic[T]):
         if self._consulted:
             self._consulted = False
             jax.clear_caches()
+            for definition in list(_definitions):
+                definition.findings.clear()
 
 
 class Definition:
@@ -75,3 +82,14 @@ class Definition:
         self.transposes = Slot[Mapping[tuple[int, ...], TransposeRule]]({})
         self.vmap = Slot[Rule | None](None)
         self.reference = Slot[Rule | None](None)
+        self.findings: dict[Hashable, object] = {}
+        _definitions.add(self)
+
+    def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
+        """What `find` learns by tracing the rules, which is then known for every later call."""
+        key = key, jax.sharding.get_abstract_mesh()
+        if (found := self.findings.get(key)) is None:
+            if len(self.findings) >= _MOST_FINDINGS:
+                self.findings.clear()
+            found = self.findings[key] = find()
+        return cast(T, found)

@@ -16,6 +16,7 @@ from jaxsplice._core.levels import ItemFunction, Levels, level_sizes, map_items_
 from jaxsplice._core.masks import Mask, only, replaced, without_gaps
 from jaxsplice._core.types import ArrayType, is_inexact, type_of
 from jaxsplice._errors import Error
+from jaxsplice._jax import mlir
 
 MaybeArray = TypeVar("MaybeArray", Array, Array | None)
 P = ParamSpec("P")
@@ -127,7 +128,9 @@ class Function:
         """`expand`, where no derivative will be taken."""
         return self.expand(levels, operands)
 
-    def lower(self, platform: str, levels: Sequence[Levels], emit: Emit) -> Sequence[ir.Value]:
+    def lower(
+        self, context: mlir.Context, levels: Sequence[Levels], emit: Emit
+    ) -> Sequence[ir.Value]:
         return emit(lambda *operands: self.expand_final(levels, operands))
 
     def run_eagerly(self, levels: tuple[Levels, ...], operands: Sequence[Array]) -> list[Array]:

@@ -107,6 +107,8 @@ class BatchLayout:
     levels: tuple[Levels, ...]  # Those of each argument.
     sizes: Shape
     looped: Levels
+    # Those of each result, if the runtime adds some up over the levels that they lack.
+    result_levels: tuple[Levels, ...] = ()
 
     @classmethod
     def of(
@@ -137,6 +139,15 @@ class BatchLayout:
             for level in self.order
         )
 
+    def result_shape(self, index: int) -> Shape:
+        """The batch axes of one result."""
+        summed = self._summed(index)
+        return tuple(1 if level in summed else self.sizes[level] for level in self.order)
+
+    def _summed(self, index: int) -> tuple[int, ...]:
+        own = self.result_levels[index] if self.result_levels else ()
+        return only(inverted(own), range(len(own)))
+
     def arranged(
         self, index: int, argument: Array, shape: Shape, sharding: jax.NamedSharding | None = None
     ) -> Array:
@@ -157,12 +168,12 @@ class BatchLayout:
             out_sharding=sharding,
         )
 
-    def restored(self, result: Array) -> Array:
+    def restored(self, index: int, result: Array) -> Array:
         """A result with its levels outermost first again."""
         back = [self.order.index(level) for level in range(len(self.sizes))]
-        if back == sorted(back):
-            return result
-        return result.transpose(*back, *range(len(back), result.ndim))
+        if back != sorted(back):
+            result = result.transpose(*back, *range(len(back), result.ndim))
+        return jax.lax.squeeze(result, summed) if (summed := self._summed(index)) else result
 
     def memory_order(self, array: ArraySpec) -> AxisOrder:
         """With `.F` the core axes are column-major. The batch axes are still the slowest."""

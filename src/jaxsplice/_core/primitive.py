@@ -55,7 +55,7 @@ def _lower(
     def emit(body: ItemFunction) -> Sequence[ir.Value]:
         return context.lower(lambda *xs: function.as_results(levels, xs, body(*xs)), values)
 
-    return function.lower(context.platform, levels, emit)
+    return function.lower(context, levels, emit)
 
 
 for _primitive in (call_p, jvp_p):

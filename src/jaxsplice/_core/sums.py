@@ -14,7 +14,7 @@ Cotangents = list[Array | None]
 """None stands for zero."""
 
 # Above this, the cotangents of a shared operand are summed a chunk of items at a time.
-_CHUNK_BYTES = 128 << 20
+CHUNK_BYTES = 128 << 20
 
 
 def sum_items(
@@ -48,13 +48,13 @@ def sum_items(
 
     count, *inner_sizes = level_sizes(levels, operands)
     cost = sum(only(summed, item_bytes)) * math.prod(inner_sizes)
-    if not isinstance(cost * count, int) or cost * count <= _CHUNK_BYTES or count == 1:
+    if not isinstance(cost * count, int) or cost * count <= CHUNK_BYTES or count == 1:
         return chunk(*operands)
     # Slicing a sharded axis would gather it, so each part that a device may hold is sliced alone.
     mesh = jax.sharding.get_abstract_mesh()
     devices = mesh.size // math.prod(mesh.shape[name] for name in mesh.manual_axes)
     parts = math.gcd(count, devices or jax.device_count())
-    size, length = count // parts, max(_CHUNK_BYTES // (cost * parts), 1)
+    size, length = count // parts, max(CHUNK_BYTES // (cost * parts), 1)
     in_parts = [
         x.reshape(parts, size, *x.shape[1:]) if has else x
         for x, has in zip(operands, outer, strict=True)

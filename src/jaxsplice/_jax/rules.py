@@ -45,9 +45,6 @@ if _call_p not in checkpoint_rules:
 _constants_as_arguments = ORDER.find(f"{_PARTIAL_EVAL}:convert_constvars_jaxpr")
 _drop_dead_code = ORDER.find(f"{_PARTIAL_EVAL}:dce_jaxpr")
 
-# Without it, JAX refuses in its own words.
-_traces = Feature("").find("jax._src.core:trace_ctx", fallback=object())
-
 Dims = Sequence[int | None]
 """For each array, the axis that a vmap maps, or None."""
 
@@ -186,15 +183,11 @@ def opened(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     return jaxpr, list(itertools.compress(closed.consts, used))
 
 
-def traces_reduction() -> bool:
-    """Whether this is inside the computation of a scatter or a reduction. A cached jit hides it."""
-    trace = getattr(_traces, "trace", None)
-    while trace is not None:
-        described = getattr(getattr(trace, "frame", None), "debug_info", None)
-        if "reduc" in getattr(described, "traced_for", ""):
-            return True
-        trace = getattr(trace, "parent_trace", None)
-    return False
+def apply_equation(eqn: JaxprEqn, *operands: Array) -> Sequence[Array]:
+    """Binds an equation's primitive again, with other operands."""
+    with eqn.ctx.manager:
+        found = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return list(found) if eqn.primitive.multiple_results else [found]
 
 
 def declare_low(primitive: Primitive) -> None:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from jax.extend.core import Effect
@@ -57,7 +57,7 @@ class Target:
 class Kernel(abc.ABC):
     """A function in all its variants, and on all the platforms where it can run."""
 
-    # Whether `...` arguments must be broadcast in full, because the function sees one flat axis.
+    # Whether a shared `...` argument must be copied for each item, as the function sees one axis.
     contiguous: bool
     # Whether the key means the same code in another process.
     exportable = False
@@ -73,6 +73,10 @@ class Kernel(abc.ABC):
     def can_fail(self, variant: Variant, platform: str) -> bool:
         """Whether a call may raise. One that cannot has no status to share between devices."""
         return True
+
+    def specialise(self, variant: Variant, shapes: Sequence[Sequence[int]], items: int) -> str:
+        """Makes CPU code for these core shapes if the batch would pay for it, and names them."""
+        return ""
 
     @property
     def is_ordered(self) -> bool:

@@ -1,13 +1,16 @@
 """Compiled functions as kernels, and their code for the CPU."""
 
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Protocol
 
 from jaxsplice import _runtime
 from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Access, Kernel, Target, encode_statics, unique_key
 from jaxsplice._signature import Signature, Statics, Variant
+
+FindSized = Callable[[Variant, Sequence[Sequence[int]], int], tuple[str, int] | None]
+"""Takes what `Kernel.specialise` does, and gives the name and the address of that build."""
 
 
 class Entry(Protocol):
@@ -44,6 +47,7 @@ class NativeKernel(Kernel):
         self.exportable = exportable and access is Access.NONE
         self.lock_name = lock_name
         self.entries: dict[str, Entry] = {}
+        self.find_sized: FindSized | None = None
 
     def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
         entry = self.entries.get(platform)
@@ -51,6 +55,14 @@ class NativeKernel(Kernel):
         return found and Target(
             found.handler, found.key, encode_statics(statics), found.registration
         )
+
+    def specialise(self, variant: Variant, shapes: Sequence[Sequence[int]], items: int) -> str:
+        general = self.entries["cpu"].target(variant)
+        if not (general and self.find_sized and (found := self.find_sized(variant, shapes, items))):
+            return ""
+        name, address = found
+        _register(f"{general.key}/{name}", self, variant, address)
+        return name
 
     def can_fail(self, variant: Variant, platform: str) -> bool:
         entry = self.entries.get(platform)
@@ -62,6 +74,13 @@ class NativeKernel(Kernel):
 # A library is never unloaded, and an exported program may call it after its ops are dropped.
 _registrations: dict[str, object] = {}
 _registering = threading.Lock()
+
+
+def _register(name: str, kernel: NativeKernel, variant: Variant, address: int) -> None:
+    with _registering:
+        if name not in _registrations:
+            layout, lock = kernel.layout(variant), kernel.lock_name or ""
+            _registrations[name] = _runtime.add_native(name, layout, address, 0, lock)
 
 
 class CpuEntry:
@@ -87,14 +106,11 @@ class CpuEntry:
         New programs get the first key. Their targets hold no registration, because `jax.export`
         refuses a program that keeps anything alive.
         """
-        targets, lock = {}, kernel.lock_name or ""
+        targets = {}
         for variant, address in addresses.items():
             names = [_name(key, kernel, variant) for key in keys]
-            with _registering:
-                if new := [name for name in names if name not in _registrations]:
-                    layout = kernel.layout(variant)
-                    for name in new:
-                        _registrations[name] = _runtime.add_native(name, layout, address, 0, lock)
+            for name in names:
+                _register(name, kernel, variant, address)
             targets[variant] = Target(handlers.CPU, names[0])
         return cls(targets, infallible)
 

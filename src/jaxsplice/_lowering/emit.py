@@ -1,6 +1,7 @@
 """Lays a batch out as the runtime expects it, and emits the one custom call that runs it."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import jax
@@ -15,6 +16,7 @@ from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import Shape
 from jaxsplice._errors import Error
 from jaxsplice._jax import mlir, partitioner
+from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._lowering import finish, folded, once, per_shard, stored
 from jaxsplice._lowering.custom_call import CustomCall
@@ -37,8 +39,10 @@ def call_kernel(
     `copies` names the axes of a shard_map along which devices would make the same write.
     """
     layout = spec.batch_layout(levels, operands)
-    call, arrays = describe(spec, target, layout), laid_out(spec, layout, operands)
-    shapes = [layout.shape + result.shape for result in spec.results]
+    # On the CPU the runtime gives a pure function its batch in blocks, and copies only for one.
+    in_blocks = target.handler == handlers.CPU and not spec.effects
+    call, arrays = describe(spec, target, layout), laid_out(spec, layout, operands, in_blocks)
+    shapes = _result_shapes(spec, layout)
     folds = folded.is_needed(call.operand_orders, (each.shape for each in arrays))
     folds = folds or folded.is_needed(call.result_orders, shapes)
     with jax.named_scope(spec.title):
@@ -53,15 +57,21 @@ def call_kernel(
         )
     if folds:
         results = folded.unfold(call.result_orders, results)
-    return list(map(layout.restored, results))
+    return [layout.restored(*each) for each in enumerate(results)]
 
 
-def laid_out(spec: Spec, layout: BatchLayout, operands: Sequence[Array]) -> list[Array]:
+def _result_shapes(spec: Spec, layout: BatchLayout) -> list[Shape]:
+    return [layout.result_shape(index) + each.shape for index, each in enumerate(spec.results)]
+
+
+def laid_out(
+    spec: Spec, layout: BatchLayout, operands: Sequence[Array], in_blocks: bool = False
+) -> list[Array]:
     """The operands, as the runtime takes them."""
     arguments, handle = spec.split_operands(operands)
 
     def arranged(index: int, argument: Array) -> Array:
-        shape = layout.argument_shape(index, spec.kernel.contiguous)
+        shape = layout.argument_shape(index, spec.kernel.contiguous and not in_blocks)
         sharding = avals.broadcast_sharding(shape, layout.order, layout.levels, arguments)
         return layout.arranged(index, argument, shape, sharding)
 
@@ -94,8 +104,8 @@ def _abstract_eval(
     every, none = (True,) * len(layout.sizes), (False,) * len(layout.sizes)
     levels = [every] * len(arguments) + [none] * len(handle)
     results = [
-        avals.result_aval(layout.shape + result.shape, result.dtype, every, levels, operands)
-        for result in spec.results
+        avals.result_aval(shape, result.dtype, every, levels, operands)
+        for shape, result in zip(_result_shapes(spec, layout), spec.results, strict=True)
     ]
     return results, spec.effects
 
@@ -115,6 +125,12 @@ def _lower(
         raise not_exportable(spec.title)
     if spec.receiver is not None:
         spec.receiver.lowered(context)
+    if target.handler == handlers.CPU and not context.for_export:
+        shapes = [
+            each.shape for each in spec.split_operands(spec.operands).arguments + spec.results
+        ]
+        if sizes := spec.kernel.specialise(spec.variant, shapes, math.prod(layout.sizes)):
+            call = dataclasses.replace(call, attributes=(*call.attributes, (stored.SIZES, sizes)))
     return emit(context, values, target, call, layout.shape, copies, can_fail)
 
 

@@ -23,13 +23,10 @@ def finish(lowered: ir.Module) -> None:
     module = Module(lowered)
     for outer, call in module.around(filter(stored.calls_kernel, module.custom_calls)).items():
         if outer.name in _ON_SCALARS:
-            raise on_scalars(stored.attributes(call)["op"], _ON_SCALARS[outer.name])
+            raise Error(
+                f"{stored.attributes(call)['op']} cannot be called inside the computation of"
+                f" {_ON_SCALARS[outer.name]}, where XLA runs only its own operations. Call it on"
+                " whole arrays instead: write x.at[i].set(f(x[i])) for x.at[i].apply(f) with"
+                " distinct indices, and reduce with lax.scan or lax.associative_scan"
+            )
     together.share_failures(module)
-
-
-def on_scalars(title: str, where: str) -> Error:
-    return Error(
-        f"{title} cannot be called inside the computation of {where}, where XLA runs only its own"
-        " operations. Call it on whole arrays instead: write x.at[i].set(f(x[i])) for"
-        " x.at[i].apply(f) with distinct indices, and reduce with lax.scan or lax.associative_scan"
-    )

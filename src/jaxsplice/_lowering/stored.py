@@ -18,6 +18,7 @@ REPORT = "report"  # It raises nothing, and gives a report as its last array.
 GROUPS = "groups"  # For a call on shards that reports: the devices that must give the same report.
 SHARD = "shard"  # It sees only a part of the batch, so the index of an item is one into that part.
 FOLDED = "folded"  # The memory orders of its arrays, if XLA is not told them. See `folded.py`.
+SIZES = "sizes"  # The runtime prefers the kernel's build for these core sizes, if it has that.
 
 SHAPE_OPERANDS = "indices_of_shape_operands"
 """With symbolic sizes, the shape of each result follows the real operands."""

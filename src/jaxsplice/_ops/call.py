@@ -14,7 +14,7 @@ from jaxsplice._core.masks import Mask
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import ArrayType
 from jaxsplice._errors import Error
-from jaxsplice._jax import dispatch, effects
+from jaxsplice._jax import dispatch, effects, mlir
 from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import linearity, placement, platforms, user_rules
 
@@ -50,9 +50,13 @@ class Call(Spec):
             return []
         return self.definition.run_eagerly(self, levels, operands)
 
-    def lower(self, platform: str, levels: Sequence[Levels], emit: Emit) -> Sequence[ir.Value]:
+    def lower(
+        self, context: mlir.Context, levels: Sequence[Levels], emit: Emit
+    ) -> Sequence[ir.Value]:
         if not self._uses_vmap_rule(levels):
-            return emit(lambda *operands: platforms.run_on(platform, self, levels, operands))
+            return emit(
+                lambda *operands: platforms.run_on(context.platform, self, levels, operands)
+            )
         with self._inside_vmap_rule():  # This also covers lowering the calls that the rule makes.
             return emit(lambda *operands: user_rules.apply_vmap(self, levels, operands))
 

@@ -1,9 +1,8 @@
 """Linear and multilinear ops. Transposing swaps an operand with the results, to any order."""
 
 import functools
-import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
@@ -25,9 +24,10 @@ from jaxsplice._core.masks import (
     without_gaps,
 )
 from jaxsplice._core.spec import Spec
-from jaxsplice._core.sums import Cotangents, sum_items
+from jaxsplice._core.sums import Cotangents
 from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._ops import user_rules
+from jaxsplice._ops.pull_back import pull_back
 
 T = TypeVar("T")
 
@@ -54,35 +54,6 @@ def jvp(function: Function, perturbed: Mask) -> Forward | None:
         return function(*primals), sums
 
     return forward
-
-
-def pull_back(
-    function: Function,
-    one_item: Callable[[list[Array | None], Cotangents], Sequence[Array | None]],
-    levels: Sequence[Levels],
-    operands: Sequence[Array | None],
-    cotangents: Sequence[Array | None],
-    chunk: bool = True,
-) -> Cotangents:
-    """Transposes a batch, given `one_item(operands, cotangents)`.
-
-    Linear operands are None, as are zero cotangents.
-    """
-    known, nonzero = present(operands), present(cotangents)
-    result_levels = only(function.differentiable, function.result_levels(levels))
-
-    def flat(*arrays: Array) -> Sequence[Array | None]:
-        values, given = parts(arrays, sum(known))
-        return one_item(scattered(known, values), scattered(nonzero, given))
-
-    linear = only(inverted(known), function.operands)
-    return sum_items(
-        flat,
-        only(known, levels) + only(nonzero, result_levels),
-        without_gaps(operands) + without_gaps(cotangents),
-        only(inverted(known), levels),
-        [math.prod(like.shape) * like.dtype.itemsize if chunk else 0 for like in linear],
-    )
 
 
 def transpose(

@@ -9,18 +9,14 @@ from jax import Array
 from jaxsplice._core import avals
 from jaxsplice._core.spec import Spec
 from jaxsplice._errors import Error
-from jaxsplice._jax import meshes, rules
+from jaxsplice._jax import meshes
 from jaxsplice._kernels.kernel import Access
-from jaxsplice._lowering.finish import on_scalars
 
 
 def admit(call: Spec, operands: Sequence[Array]) -> Sequence[Array]:
     """Refuses a method call that has no one object to go to, and marks a handle that varies."""
     if call.receiver is None:
         return operands
-    # JAX would refuse the handle, as a constant of that computation, before it lowered anything.
-    if rules.traces_reduction():
-        raise on_scalars(call.title, "a scatter or a reduction")
     title, own, held = call.title, dict(call.receiver.mesh_axes), _held()
     cure = f"{call.signature.owner}.per_device(mesh, {_spelled(own | held)}, ...)" if held else ""
     if not own.items() <= held.items():

@@ -1,4 +1,4 @@
-"""Reads and edits a library's dynamic tables, without loading it."""
+"""Reads and edits a library's tables, without loading it."""
 
 import mmap
 import struct
@@ -7,7 +7,8 @@ from pathlib import Path
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
-_DYNAMIC_SYMBOLS, _DYNAMIC = 11, 6
+_SYMBOLS, _DYNAMIC, _DYNAMIC_SYMBOLS, _INITIALIZERS = 2, 6, 11, 14
+_WRITABLE = 1
 _SONAME, _INIT_ARRAY, _INIT_ARRAY_SIZE = 14, 25, 27
 _ENTRY = struct.Struct("<qQ")
 _POINTER_BYTES = 8
@@ -30,6 +31,30 @@ def soname(library: Path) -> str | None:
     table, strings = _table(library, _DYNAMIC)
     entries = _ENTRY.iter_unpack(table)
     return next((_string(strings, value) for tag, value in entries if tag == _SONAME), None)
+
+
+def variables(library: Path) -> list[str] | None:
+    """The symbols of the data that a library's code may write, or None if it has been stripped."""
+    table, strings = _table(library, _SYMBOLS)
+    if not table:
+        return None
+    data = library.read_bytes()
+    sections = _sections(data)
+    _, _, _, _, at, length, *_ = sections[struct.unpack("<H", data[62:64])[0]]
+    writable = {
+        index
+        for index, (name, _, flags, *_) in enumerate(sections)
+        if flags & _WRITABLE
+        and not _string(data[at : at + length], name).startswith(".data.rel.ro")
+    }
+    entries = _SYMBOL.iter_unpack(table)
+    return [
+        _string(strings, name) for name, _, _, at, _, size in entries if size and at in writable
+    ]
+
+
+def count_initializers(library: Path) -> int:
+    return len(_table(library, _INITIALIZERS)[0]) // _POINTER_BYTES
 
 
 def redirect_initializers(library: Path, symbol: str) -> None:

@@ -148,6 +148,22 @@ def defined_symbols(library: Path, symbols: Collection[str]) -> set[str]:
     return elf.defined(library, symbols)
 
 
+# The variables of the toolchain and of our headers, which no kernel's result depends on.
+_IOSTREAM = "_ZStL8__ioinit"
+_HARMLESS = re.compile(
+    rf"completed\.\d+|DW\.ref\..*|{_IOSTREAM}|__dso_handle|js_initializer\w+|_Z(GV)?Z?N2js6detail.*"
+)
+
+
+def has_own_state(library: Path) -> bool:
+    """Whether two copies of a library might differ: it has variables, or runs code as it loads."""
+    names = elf.variables(library)
+    if names is None or not all(map(_HARMLESS.fullmatch, names)):
+        return True
+    # The C runtime has one initializer, and so has each file that includes <iostream>.
+    return elf.count_initializers(library) > 1 + names.count(_IOSTREAM)
+
+
 # Linking.
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from jaxsplice._errors import SignatureError
+from jaxsplice._kernels import handlers
 from jaxsplice._relink.calls import Buffer, StoredCall
 from jaxsplice._signature import ArraySpec, DType, Signature, Size, Variant
 from jaxsplice._signature.sizes import Formula, evaluate, names_in
@@ -157,7 +158,7 @@ class _Checker:
                 allowed: tuple[Size, ...]
                 if axis >= loops and index < len(self.arguments) and not each.spec.takes_batch:
                     allowed = (1,)
-                elif axis >= loops or each.written:
+                elif each.written or (axis >= loops and self.call.handler != handlers.CPU):
                     allowed = (whole,)
                 else:
                     allowed = (whole, 1)

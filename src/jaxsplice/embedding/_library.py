@@ -74,6 +74,8 @@ class TableClass(Protocol):
 @functools.cache
 def native_table() -> TableClass:
     folder = Path(__file__).parent / "native"
-    # Without fused multiply-adds, rows have the same bits whichever machine built the library.
+    # Initial rows are a stored format, so they keep the C library's functions. Without fused
+    # multiply-adds, rows have the same bits whichever machine built the library.
     flags = ["-ffp-contract=off"]
-    return cast(TableClass, js.native(folder / "embedding.h", *_SIGNATURES, flags=flags).Table)
+    library = js.native(folder / "embedding.h", *_SIGNATURES, flags=flags, math="strict")
+    return cast(TableClass, library.Table)

@@ -39,6 +39,7 @@ def key_of(request: Request, own_files: Sequence[str]) -> str:
         request.declared.texts,
         request.declared.types,
         list(flags.without_folders(request.flags)),
+        request.math.value,
         request.parallel,
         [path.suffix for path in request.sources],
         [os.path.basename(library) for library in request.libraries],

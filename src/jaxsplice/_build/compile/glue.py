@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from jaxsplice._build.cache.store import fingerprint
 from jaxsplice._build.declarations import CXX_KEYWORDS, Declarations
+from jaxsplice._build.request import Sized
 from jaxsplice._signature import ArraySpec, ClassSignature, DType, Kind, Signature, Static, Variant
 
 CXX_TYPES = {
@@ -157,6 +158,23 @@ def for_cpu(declared: Declarations, *, with_prototypes: bool) -> Glue:
     return (
         dataclasses.replace(whole, prototypes=_prototypes(declared)) if with_prototypes else whole
     )
+
+
+def for_sizes(declared: Declarations, sized: Sized) -> Glue:
+    """The glue of a library that has only one entry point."""
+    general = declared.kernels[sized.kernel]
+    arrays = [
+        dataclasses.replace(array, sizes=sizes)
+        for array, sizes in zip(general.arguments + general.results, sized.sizes, strict=True)
+    ]
+    count = len(general.arguments)
+    own = dataclasses.replace(general, arguments=(*arrays[:count],), results=(*arrays[count:],))
+    symbol = kernel_symbol(sized.kernel, sized.variant)
+    runner = (
+        f"js::detail::Function<js_free_{sized.kernel}{readers(parameters(own, sized.variant))}>"
+    )
+    entries = [f"using {symbol}_t = {runner};", f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);"]
+    return assemble(declared, "loop.h", list(kernel_naming(sized.kernel, general)), entries)
 
 
 def assemble(

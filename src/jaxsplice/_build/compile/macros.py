@@ -30,7 +30,7 @@ def _words(code: str) -> set[str]:
 
 @functools.cache
 def _headers() -> str:
-    return text.code("".join(path.read_text() for path in sorted(INCLUDE.glob("jaxsplice/*.h"))))
+    return text.code("".join(path.read_text() for path in sorted(INCLUDE.glob("jaxsplice/**/*.h"))))
 
 
 def _in_macros() -> set[str]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxsplice._build.cache.store import Product
-from jaxsplice._build.compile import fortran, glue, steps
+from jaxsplice._build.compile import fortran, glue, math, steps
 from jaxsplice._build.compile.diagnose import explain
 from jaxsplice._build.compile.headers import INCLUDE
 from jaxsplice._build.compile.search import Found, find_libraries
@@ -101,12 +101,18 @@ def _main_unit(request: Request, compiler: Compiler, found: Found, target: Seque
     source = request.source
     elsewhere = source.is_empty and bool(request.sources or request.libraries)
     beside = ["-iquote", str(source.folder)] if source.folder else []
+    if request.sized:
+        around = glue.for_sizes(request.declared, request.sized)
+    else:
+        around = glue.for_cpu(request.declared, with_prototypes=elsewhere)
+    ours = [*_COMMON, *_CXX, *math.for_kernels(request.math), *target, *beside]
     return Unit(
         request.declared.title,
         compiler,
-        Wrapped(glue.for_cpu(request.declared, with_prototypes=elsewhere), source),
-        (*_COMMON, *_CXX, *target, *beside, *search_flags(request, found), *request.flags),
+        Wrapped(around, source),
+        (*ours, *search_flags(request, found), *request.flags),
         functools.partial(explain, request, compiler),
+        tuning=math.tuning(request.math),
     )
 
 
@@ -122,7 +128,7 @@ def _source_unit(
     else:
         base = [*(_CXX if language is Language.CXX else ["-fexceptions"])]
         base += search_flags(request, found)
-    flags = (*_COMMON, *target, *base, *own)
+    flags = (*_COMMON, *math.for_sources(request.math), *target, *base, *own)
     return Unit(path.name, compiler, path, flags, functools.partial(explain, request, compiler))
 
 

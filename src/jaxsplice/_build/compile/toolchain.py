@@ -86,6 +86,9 @@ class Compiler:
         printed = run(command, **dict.fromkeys(_HEADER_PATHS, "")).stdout
         return re.findall(r"^ (/.*)", printed, re.MULTILINE)
 
+    def is_clang(self) -> bool:
+        return "clang" in self.ask("--version")
+
     def ask(self, option: str) -> str:
         """What the compiler prints for an option such as --version, or nothing if it fails."""
         done = self.run([option])

@@ -23,7 +23,7 @@ typedef struct JsStatic {
   const char* text;  // UTF-8, not terminated; `integer` is its length.
 } JsStatic;
 
-// Part of a parallel loop. Returns non-zero to cancel the parts that have not begun.
+// Part of a parallel loop. Returns non-zero to cancel the later parts that have not begun.
 typedef int (*JsRange)(void* closure, int64_t begin, int64_t end);
 
 // The runtime's services. Any thread that works on the call may use them.

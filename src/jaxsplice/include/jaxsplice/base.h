@@ -1,4 +1,4 @@
-// The macros and the exception that the other headers share.
+// The macros, the exception and the cast that the other headers share.
 #ifndef JAXSPLICE_BASE_H_
 #define JAXSPLICE_BASE_H_
 
@@ -37,6 +37,16 @@
 static_assert(sizeof(float) == 4 && sizeof(int64_t) == 8, "a macro has changed a basic type");
 
 namespace js {
+namespace detail {
+
+template <class To, class From>
+JS_INLINE To bit_cast(From from) {
+  To to;
+  __builtin_memcpy(&to, &from, sizeof(to));
+  return to;
+}
+
+}  // namespace detail
 
 // What these headers throw. It holds its own text, since <stdexcept> is slow to compile.
 class Error : public std::exception {

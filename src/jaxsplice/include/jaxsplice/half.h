@@ -7,13 +7,6 @@
 namespace js {
 namespace detail {
 
-template <class To, class From>
-JS_INLINE To bit_cast(From from) {
-  To to;
-  __builtin_memcpy(&to, &from, sizeof(to));
-  return to;
-}
-
 // The conversions round to the nearest even value. They select rather than branch, so that loops
 // over them vectorise, and pass through no subnormal float, which XLA's threads flush to zero.
 struct Ieee16 {

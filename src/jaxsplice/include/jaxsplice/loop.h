@@ -5,6 +5,7 @@
 #include "context.h"
 #include "failure.h"
 #include "match.h"
+#include "math/functions.h"
 #include "parameters.h"
 
 namespace js::detail {

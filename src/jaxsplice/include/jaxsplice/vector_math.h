@@ -1,6 +1,6 @@
-// Include this to let GCC vectorise a kernel that calls exp, log, sin and the like, through glibc's
-// libmvec. It is not the default, as those versions err by up to 4 ulp, and an item's last bits
-// then depend on its place in the batch. Elsewhere it does nothing; Clang has -fveclib=libmvec.
+// Under math="strict", this lets GCC vectorise exp, log, sin and the like through glibc's libmvec.
+// An item's last bits then depend on its place in the batch. The other choices of math= have no
+// use for it.
 #ifndef JAXSPLICE_VECTOR_MATH_H_
 #define JAXSPLICE_VECTOR_MATH_H_
 
@@ -8,7 +8,7 @@
 
 // glibc makes these same declarations itself, but only under -ffast-math.
 #if defined(__GLIBC__) && defined(__x86_64__) && !defined(__clang__) && !defined(__CUDACC__) && \
-    !defined(__FAST_MATH__)
+    !defined(__FAST_MATH__) && !defined(JAXSPLICE_MATH_AFTER_H_)
 
 #define JS_SIMD extern "C" __attribute__((simd("notinbranch")))
 #define JS_UNARY(name)                  \
