@@ -89,6 +89,43 @@ def test_a_rule_that_clips_its_cotangent_is_differentiated_as_written(reference)
     assert jax.jvp(jax.vjp(same, 1.0)[1], (0.5,), (5.0,))[1] == (5,)
 
 
+ALTERED = {
+    "clipped before": lambda back, x, g: back(x, jnp.clip(g, -1, 1)),
+    "clipped after": lambda back, x, g: jax.jit(lambda: jnp.clip(back(x, g), -1, 1))(),
+    "normalised": lambda back, x, g: back(x, g / (1 + g * g)),
+    "reversed": lambda back, x, g: -back(x, g),
+}
+
+
+def _altered(bwd, back_has_vjp):
+    """A sine whose `bwd` is not the transpose of its JVP, and the same in JAX."""
+    wave, twin = _wave(), jax.custom_vjp(lambda x: jnp.sin(x))
+    back = js.host("back(x: T, g: T) -> T")(lambda x, g: np.cos(x) * g)
+    if back_has_vjp:
+        back.defvjp(lambda x, g: (back(x, g), x), lambda x, c: (None, back(x, c)))
+    wave.defvjp(lambda x: (wave(x), x), lambda x, g: (bwd(back, x, g),))
+    twin.defvjp(lambda x: (twin(x), x), lambda x, g: (bwd(lambda x, g: jnp.cos(x) * g, x, g),))
+    return wave, twin
+
+
+@pytest.mark.parametrize("name", ALTERED)
+def test_a_rule_that_alters_its_cotangent_beside_a_kernel(name):
+    def penalty(f):
+        return jax.grad(lambda w: jax.grad(lambda x: w * f(x))(0.5))(3.0)
+
+    def forward(f):
+        return jax.jvp(jax.vjp(f, 0.5)[1], (3.0,), (2.0,))
+
+    _assert_same(*map(penalty, _altered(ALTERED[name], back_has_vjp=True)))
+    wave, twin = _altered(ALTERED[name], back_has_vjp=False)
+    if name == "reversed":
+        _assert_same(forward(wave), forward(twin))
+        return
+    for derivative in (penalty, forward):
+        with pytest.raises(js.Error, match="back is differentiated with respect to 'g'"):
+            derivative(wave)
+
+
 def test_the_backsolve_adjoint_of_diffrax():
     import diffrax
 

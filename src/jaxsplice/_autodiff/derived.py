@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from jax import Array
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._core import avals
@@ -14,12 +16,22 @@ from jaxsplice._core.function import (
     Function,
     Reverse,
     functions_fed_by,
+    functions_in,
     jvp_of,
     trace,
     vjp_of,
 )
 from jaxsplice._core.levels import ItemFunction, Levels, all_with_levels, level_sizes, map_items_to
-from jaxsplice._core.masks import Mask, inverted, only, parts, present, scattered, without_gaps
+from jaxsplice._core.masks import (
+    Mask,
+    inverted,
+    only,
+    parts,
+    present,
+    replaced,
+    scattered,
+    without_gaps,
+)
 from jaxsplice._core.sums import Cotangents
 from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._errors import Error
@@ -173,9 +185,7 @@ class Linear(Function):
             return self.backward(residuals, cotangents)
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
-        return scattered(
-            gives, Pullback(self, nonzero, gives, opaque)(*residuals, *primals, *given)
-        )
+        return scattered(gives, Pullback(self, nonzero, gives)(*residuals, *primals, *given))
 
 
 def _lacks_forward_rule(function: Function) -> bool:
@@ -183,6 +193,45 @@ def _lacks_forward_rule(function: Function) -> bool:
         return False
     rules = function.definition
     return not (rules.jvp.get() or rules.reference.get() or rules.transposes.get())
+
+
+def _lacks_reverse_rule(function: Function) -> bool:
+    if not isinstance(function, Call):
+        return False
+    return _lacks_forward_rule(function) and not function.definition.vjp.get()
+
+
+def _looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var]) -> bool:
+    """Whether JAX can transpose each of its own operations that these inputs pass through."""
+    reached = set(inputs)
+    for eqn in jaxpr.eqns:
+        fed = tuple(isinstance(each, Var) and each in reached for each in eqn.invars)
+        if not any(fed):
+            continue
+        reached.update(eqn.outvars)
+        bodies = list(jaxprs_in_params(eqn.params))
+        for body in bodies:  # Its parameters are the equation's last operands.
+            pairs = zip(body.invars[::-1], fed[::-1], strict=False)
+            if not _looks_linear(body, [each for each, is_fed in pairs if is_fed]):
+                return False
+        if not (bodies or any(functions_in([eqn])) or _transposes(eqn, fed)):
+            return False
+    return True
+
+
+def _transposes(eqn: JaxprEqn, linear: Mask) -> bool:
+    def transposed(*operands: Array) -> object:
+        def apply(*moving: Array) -> object:
+            return eqn.primitive.bind(*replaced(operands, linear, moving), **eqn.params)
+
+        moving = only(linear, operands)
+        return jax.linear_transpose(apply, *moving)(apply(*moving))
+
+    try:
+        jax.make_jaxpr(transposed)(*(each.aval for each in eqn.invars))
+    except Exception:  # JAX has many ways to say that it cannot transpose something.
+        return False
+    return True
 
 
 class _PullbackOperands(NamedTuple, Generic[T]):
@@ -195,13 +244,13 @@ class _PullbackOperands(NamedTuple, Generic[T]):
 class Pullback(Function):
     """The transpose of a `Linear`. Running it runs `backward`, and transposing it gives that back.
 
-    It is linear in its cotangents, so a derivative in them needs no rule for what `backward` calls.
+    `backward` is differentiated as written where it can be, since it may clip or scale. Otherwise
+    it is taken to be linear in its cotangents, and then the ops that it calls need no rule.
     """
 
     linear: Linear
     takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
     gives: Mask  # Likewise, among those of the perturbed operands.
-    opaque: bool  # Whether the cotangents pass through an op that has no derivative.
 
     @property
     def title(self) -> str:
@@ -251,9 +300,22 @@ class Pullback(Function):
         found = reverse.backward(reverse.forward(*primals)[1], scattered(self.takes, cotangents))
         return avals.varying_as(filled(only(self.gives, found), self.results), operands)
 
+    @cached_property
+    def _backward(self) -> Jaxpr:
+        return trace(self.title, self._from_residuals, self.operands).jaxpr
+
+    def _leans_on_linearity(self, perturbed: Mask, lacks_rule: Callable[[Function], bool]) -> bool:
+        """Whether cotangents move through an op that lacks a rule, and nothing nonlinear shows."""
+        if not any(self.split_operands(perturbed).cotangents):
+            return False
+        jaxpr = self._backward
+        inputs = self.split_operands(jaxpr.invars).cotangents
+        lacking = any(map(lacks_rule, functions_fed_by(jaxpr, inputs)))
+        return lacking and _looks_linear(jaxpr, inputs)
+
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
-        if not (self.opaque and any(cotangents)):
+        if not self._leans_on_linearity(perturbed, _lacks_forward_rule):
             return jvp_of(self.one_item, perturbed)
         others = residuals + primals + (False,) * len(cotangents)
 
@@ -272,8 +334,8 @@ class Pullback(Function):
 
     def reverse_rule(self, perturbed: Mask) -> Reverse | None:
         # With none, reverse mode transposes the forward rule.
-        moves = self.opaque and any(self.split_operands(perturbed).cotangents)
-        return None if moves else super().reverse_rule(perturbed)
+        leans = self._leans_on_linearity(perturbed, _lacks_reverse_rule)
+        return None if leans else super().reverse_rule(perturbed)
 
     def transpose(
         self,
@@ -288,7 +350,10 @@ class Pullback(Function):
 
         def one_item(values: list[Array | None], tangents: Cotangents) -> Sequence[Array | None]:
             point = avals.filled_among(values, self.operands, without_gaps(values + tangents))
-            if not self.opaque or self.linear.jvp.way is None:
+            if (
+                not self._leans_on_linearity(linear, _lacks_reverse_rule)
+                or self.linear.jvp.way is None
+            ):
                 reverse = vjp_of(self._from_residuals, linear)
                 return reverse.backward(reverse.forward(*point)[1], tangents)
             at, types = self.split_operands(point), self.linear.split_operands(self.linear.operands)
