@@ -1,5 +1,7 @@
 """js.check passes right ops, and names each planted fault."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -194,3 +196,44 @@ def test_rules_are_tried_on_batches_when_given_one_item(rule, kernel, message):
         return
     with pytest.raises(AssertionError, match=message):
         js.check(square, jnp.arange(1.0, 4))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "message"),
+    [
+        (lambda x, g: 4 * x * g, r"transpose of the JVP rule \(defjvp\) disagrees with finite"),
+        (lambda x, g: 2 * x * _first_item(g), r"transpose of the JVP rule .* under jacrev"),
+        (lambda x, g: 2 * x * g, None),
+    ],
+)
+def test_reverse_mode_is_tried_when_it_comes_from_the_jvp_rule(kernel, message):
+    square = js.host("square(x: T[n]) -> T[n]")(np.square)
+    helper = js.host("(x: T[..., n], g: T[..., n]) -> T[..., n]")
+    push, pull = helper(lambda x, g: 2 * x * g), helper(kernel)
+    push.deftranspose(lambda g, x, _: pull(x, g), wrt="g")
+    square.defjvp(lambda xs, dxs: (square(*xs), push(*xs, *dxs)))
+    with pytest.raises(AssertionError, match=message) if message else contextlib.nullcontext():
+        js.check(square, jnp.arange(1.0, 4))
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp"])
+def test_the_results_that_a_rule_computes_are_tried_on_batches(rule):
+    square = js.host("square(x: T[n]) -> T[n]")(np.square)
+    helper = js.host("(x: T[..., n]) -> T[..., n]")(lambda x: _first_item(x) ** 2)
+    if rule == "vjp":
+        square.defvjp(lambda x: (helper(x), x), lambda x, g: (2 * x * g,))
+    else:
+        square.defjvp(lambda xs, dxs: (helper(*xs), 2 * xs[0] * dxs[0]))
+    with pytest.raises(AssertionError, match=rf"def{rule}\) under vmap disagrees"):
+        js.check(square, jnp.arange(1.0, 4))
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [(np.exp, [0.0, 0.0]), (lambda x: x / np.linalg.norm(x, axis=-1, keepdims=True), [1.0, 3.0])],
+)
+def test_lanes_differ_where_scaling_would_change_nothing(function, x):
+    make = js.host("(x: T[..., n]) -> T[..., n]")
+    js.check(make(lambda x: function(x)), jnp.array(x))
+    with pytest.raises(AssertionError, match="disagrees with a loop"):
+        js.check(make(lambda x: function(_first_item(x))), jnp.array(x))

@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplice._check import differences
+from jaxsplice._check.derivatives import JVP, reverse_rule
 from jaxsplice._check.subject import Subject, difference, guarded, largest
 from jaxsplice._check.values import nearby, single_item
 from jaxsplice._core.function import MissingRule, jvp_of, vjp_of
@@ -31,9 +32,9 @@ Derivative = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array]]
 class _Mode:
     name: str
     jacobian: str
-    function: Derivative
+    function: Derivative  # Gives the op's results too, as the rule computes those.
     seeds: list[Arrays]  # Tangents or cotangents, for each lane.
-    scales: list[float]  # For each array that it gives, the size of terms that may cancel in it.
+    noise: list[float]  # For each array that it gives, the rounding of terms that may cancel in it.
 
 
 def problems(subject: Subject) -> Iterator[str]:
@@ -57,24 +58,28 @@ def _modes(subject: Subject, moving: Mask) -> list[_Mode]:
         vjp_of(subject, moving),
     )
     xs, ys = only(moving, subject.operands), only(subject.call.differentiable, subject.results)
-    size = max(map(largest, ys))
+    noise = subject.epsilon ** (2 / 3) * max(map(largest, ys))
+    in_results = [noise + 4 * each for each in subject.rounding]
 
     def push(operands: Sequence[Array], tangents: Sequence[Array]) -> Sequence[Array]:
-        return forward(operands, tangents)[1]
+        results, derivatives = forward(operands, tangents)
+        return [*results, *derivatives]
 
     def pull(operands: Sequence[Array], cotangents: Sequence[Array]) -> Sequence[Array]:
-        return without_gaps(reverse.backward(reverse.forward(*operands)[1], cotangents))
+        results, residuals = reverse.forward(*operands)
+        return [*results, *without_gaps(reverse.backward(residuals, cotangents))]
 
     modes = []
     if rules.jvp.peek:
         along: list[Arrays] = [
             [differences.direction(subject, x, False) for x in xs] for _ in range(_LANES)
         ]
-        modes.append(_Mode("the JVP rule (defjvp)", "jacfwd", push, along, [size] * len(ys)))
-    if rules.vjp.peek or rules.transposes.peek:
-        name = "the VJP rule (defvjp)" if rules.vjp.peek else "the transpose rule (deftranspose)"
+        modes.append(_Mode(JVP, "jacfwd", push, along, in_results + [noise] * len(ys)))
+    if name := reverse_rule(subject):
         seeds: list[Arrays] = [list(map(subject.like, ys)) for _ in range(_LANES)]
-        modes.append(_Mode(name, "jacrev", pull, seeds, [size / (largest(x) or 1) for x in xs]))
+        modes.append(
+            _Mode(name, "jacrev", pull, seeds, in_results + [noise / (largest(x) or 1) for x in xs])
+        )
     return modes
 
 
@@ -116,19 +121,19 @@ def _compare(subject: Subject, mode: _Mode) -> Iterator[str]:
         nested = jax.vmap(jacobian, (in_axes(every), None))(given(every), seeds)
         return [*found, [jax.lax.collapse(each, 0, 2) for each in nested]]
 
-    points: list[Arrays] = [[nearby(x, lane) for x in subject.operands] for lane in range(_LANES)]
+    points: list[Arrays] = [nearby(subject, range(count), lane)[0] for lane in range(_LANES)]
     try:
         expected = looped(points)
-    except Exception:  # The nearby points are outside the function's domain.
+    except Exception:  # Some mix of the nearby points is outside the rule's domain.
         points = [subject.operands] * _LANES
         expected = looped(points)
     lanes = [[*point, *seeds] for point, seeds in zip(points, mode.seeds, strict=True)]
     actual = subject.run(batched, *map(np.stack, zip(*lanes, strict=True)))
-    relative, floor = min(5 * subject.epsilon**0.5, 0.2), subject.epsilon ** (2 / 3)
+    relative = min(5 * subject.epsilon**0.5, 0.2)
     names = [*ways, f"under vmap of {mode.jacobian}"]
     for how, ours, theirs in zip(names, actual, expected, strict=True):
-        for a, b, scale in zip(ours, theirs, mode.scales, strict=True):
-            if found := difference(a, b, relative * largest(b) + floor * scale):
+        for a, b, noise in zip(ours, theirs, mode.noise, strict=True):
+            if found := difference(a, b, relative * largest(b) + noise):
                 yield (
                     f"{mode.name} {how} disagrees with a loop: {found}. An op that it calls may"
                     " be wrong for a batch, or for an argument that the batch shares"

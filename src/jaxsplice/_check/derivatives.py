@@ -1,5 +1,6 @@
 """Tests each derivative rule against finite differences, the other rules and the reference."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -9,17 +10,29 @@ from jax import Array
 
 from jaxsplice._check import differences
 from jaxsplice._check.subject import Subject, difference, guarded, largest, wide
-from jaxsplice._core.function import jvp_of, vjp_of
+from jaxsplice._core.function import MissingRule, jvp_of, vjp_of
 from jaxsplice._core.masks import only, parts
 from jaxsplice._core.types import is_inexact
 
 _TRIALS = 3  # A VJP is seen only through sums, where an error can cancel by chance.
-_JVP, _VJP, _TRANSPOSE = (
+JVP, _VJP, _TRANSPOSE = (
     "the JVP rule (defjvp)",
     "the VJP rule (defvjp)",
     "the transpose rule (deftranspose)",
 )
+_TRANSPOSED_JVP = "the transpose of the JVP rule (defjvp)"
 _REFERENCE = "the derivative of the reference (defreference)"
+
+
+def reverse_rule(subject: Subject) -> str | None:
+    """The name of the op's own rule that reverse mode uses."""
+    rules = subject.call.definition
+    order = {
+        _VJP: rules.vjp.peek,
+        _TRANSPOSED_JVP: rules.jvp.peek,
+        _TRANSPOSE: rules.transposes.peek,
+    }
+    return next((name for name, rule in order.items() if rule), None)
 
 
 def problems(subject: Subject) -> Iterator[str]:
@@ -69,10 +82,12 @@ class _Trial:
         if not self.estimated:
             yield "finite differences are not finite; move the arguments inside the domain"
             return
-        if rules.jvp.peek:
-            yield from guarded(_JVP, self._forward(_JVP, subject))
+        wrong = list(guarded(JVP, self._forward(JVP, subject))) if rules.jvp.peek else []
+        yield from wrong
         if rules.vjp.peek:
-            yield from guarded(_VJP, self._reverse())
+            yield from guarded(_VJP, self._reverse(_VJP))
+        elif rules.jvp.peek and not wrong:
+            yield from guarded(_TRANSPOSED_JVP, self._transposed_jvp())
         if linear:
             yield from guarded(_TRANSPOSE, self._transpose())
         if rules.reference.peek:
@@ -85,7 +100,7 @@ class _Trial:
         jvp = jax.jit(lambda along, *primals: forward(primals, [along]))
         runs = [subject.run(jvp, along, *subject.operands) for along in self.directions]
         self.pushed[name] = [tangents for _, tangents in runs]
-        if name == _JVP:
+        if name == JVP:
             what = f"the primal output of {name} disagrees with the op"
             yield from subject.compare(what, runs[0][0], subject.results)
         for tangents, estimates in zip(self.pushed[name], self.estimates, strict=True):
@@ -96,7 +111,7 @@ class _Trial:
                     yield f"{name} disagrees with finite differences in {subject.label(i)}: {found}"
                     return
         rule = subject.call.definition.jvp.peek
-        if name == _JVP and rule and rule.batched:
+        if name == JVP and rule and rule.batched:
             in_axes = (0, *[None] * len(subject.operands))
             _, at_once = subject.run(
                 jax.vmap(jvp, in_axes), np.stack(self.directions), *subject.operands
@@ -107,7 +122,11 @@ class _Trial:
                 ):
                     yield f"{name} with several directions disagrees with one at a time: {found}"
 
-    def _reverse(self) -> Iterator[str]:
+    def _transposed_jvp(self) -> Iterator[str]:
+        with contextlib.suppress(MissingRule):  # An op may have forward mode alone.
+            yield from self._reverse(_TRANSPOSED_JVP)
+
+    def _reverse(self, name: str) -> Iterator[str]:
         subject = self.subject
         reverse = vjp_of(subject, self.mask)
 
@@ -118,9 +137,9 @@ class _Trial:
             return results, reverse.backward(residuals, cotangents)[0]
 
         runs = [subject.run(both, *subject.operands, *each) for each in self.cotangents]
-        what = f"the primal output of fwd in {_VJP} disagrees with the op"
+        what = f"the primal output of {'fwd in ' * (name == _VJP)}{name} disagrees with the op"
         yield from subject.compare(what, runs[0][0], subject.results)
-        yield from self._pulled_back(_VJP, [run[1] for run in runs])
+        yield from self._pulled_back(name, [run[1] for run in runs])
 
     def _transpose(self) -> Iterator[str]:
         subject, call = self.subject, self.subject.call
@@ -165,11 +184,11 @@ class _Trial:
         """Sharper than finite differences, as only rounding separates two right rules."""
         tolerance = min(40 * self.subject.epsilon ** (2 / 3), 0.2)
         for ours, theirs in zip(
-            self.pushed.get(_JVP, []), self.pushed.get(_REFERENCE, []), strict=False
+            self.pushed.get(JVP, []), self.pushed.get(_REFERENCE, []), strict=False
         ):
             for a, b, i in zip(ours, theirs, self.floats, strict=True):
                 if found := difference(a, b, tolerance * largest(b) + 4 * self.subject.rounding[i]):
-                    yield f"{_JVP} disagrees with {_REFERENCE}: {found}"
+                    yield f"{JVP} disagrees with {_REFERENCE}: {found}"
                     return
         rounding = sum(self.subject.rounding[i] for i in self.floats)
         for reverse, gradients in self.pulled.items():

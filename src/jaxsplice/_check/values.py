@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import jax
 import numpy as np
 
-from jaxsplice._check.subject import Subject, guarded
+from jaxsplice._check.subject import Subject, guarded, largest, wide
 from jaxsplice._core.levels import level_sizes
 from jaxsplice._core.masks import only
 from jaxsplice._core.types import is_inexact
@@ -39,9 +39,29 @@ def single_item(subject: Subject) -> Subject:
     return Subject(subject.call, [()] * len(item), item)
 
 
-def nearby(x: np.ndarray, step: int) -> np.ndarray:
-    """Another value for an argument. Scaling keeps most valid; no other integer is known to be."""
-    return np.asarray(x * (1 - step / 32), x.dtype) if is_inexact(x) else x
+def nearby(
+    subject: Subject, moved: Sequence[int], lane: int
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The operands for one lane of a batch, and their results. Only those in `moved` differ."""
+    operands = [_moved(x, lane) if i in moved else x for i, x in enumerate(subject.operands)]
+    try:
+        return operands, subject.run(subject, *operands)
+    except Exception:  # They are outside the function's domain.
+        return subject.operands, subject.results
+
+
+def _moved(x: np.ndarray, lane: int) -> np.ndarray:
+    """Another value that is likely to be valid. No other integer is known to be.
+
+    Signs, order and symmetry stay. Lane 1 is scaled. Lane 2 is also bent, for a function that
+    ignores scale.
+    """
+    if not is_inexact(x):
+        return x
+    if not x.any():
+        return np.full_like(x, lane / 32)
+    size = np.nan_to_num(np.abs(wide(x)), posinf=0) / (largest(x) or 1)
+    return np.asarray(x * (1 - lane / 32 * (2 - size) ** (lane - 1)), x.dtype)
 
 
 def _item(subject: Subject, index: Sequence[int]) -> list[np.ndarray]:
@@ -60,14 +80,7 @@ def _items(subject: Subject, how: str) -> Iterator[str]:
 
 
 def _vmap(subject: Subject, mapped: Sequence[int], what: str) -> Iterator[str]:
-    cases = [
-        [nearby(x, step) if i in mapped else x for i, x in enumerate(subject.operands)]
-        for step in range(3)
-    ]
-    try:
-        looped = [subject.run(subject, *case) for case in cases]
-    except Exception:
-        cases, looped = [subject.operands] * 3, [subject.results] * 3
+    cases, looped = zip(*(nearby(subject, mapped, lane) for lane in range(3)), strict=True)
     stacked = [
         np.stack(xs) if i in mapped else xs[0] for i, xs in enumerate(zip(*cases, strict=True))
     ]
