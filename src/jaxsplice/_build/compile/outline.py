@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from jaxsplice._build.declarations import CXX_KEYWORDS
 
 _ATTRIBUTE = re.compile(r"\[\[.*?\]\]|\b(?:__attribute__|alignas)\s*\((?:[^()]|\([^()]*\))*\)")
-_LIST = r"\s*(?:<[^<>;(){}]*>\s*)?\(((?:[^(){};]|\([^();]*\)|\{[^{};]*\})*)\)"
+# What follows the name of a function, or of a lambda's variable.
+_LIST = (
+    r"\s*(?:=\s*\[[^][;]*\]\s*)?(?:<[^<>;(){}]*>\s*)?"
+    r"\(((?:[^(){};]|\([^();]*\)|\{[^{};]*\})*)\)"
+)
 _QUALIFIER = re.compile(r"\b(?:const|volatile|__restrict|__restrict__)\b|\b(?:std|js)::|[\s&]")
 _NAMED_SCOPE = re.compile(
     r"\b(?:namespace|struct|class|union)\s+(?:[A-Z_]+\s+(?!final))?([\w:]*\w)\s*"
@@ -61,8 +65,9 @@ def functions(code: str, names: Collection[str]) -> Iterator[Function]:
     for match in events.finditer(code):
         before = code[start : match.start()]
         if match[2]:
-            if None not in scopes and not re.search(r"[=(.~]|\)\s*:", _without_angles(before)):
-                owners = re.findall(r"\w+", _OWNERS.findall(_without_angles(before)[-200:])[0])
+            head = "" if None in scopes else _without_angles(_without_parentheses(before))
+            if None not in scopes and not re.search(r"[=(.~]|@\s*:", head):
+                owners = re.findall(r"\w+", _OWNERS.findall(head[-200:])[0])
                 scope = (*(name for each in scopes for name in each or ()), *owners)
                 defined = re.match(r"[^;{]*\{", code[match.end() : match.end() + 2000]) is not None
                 yield _function(match[2], scope, match[3], defined, conditions > 0)
@@ -88,6 +93,12 @@ def related_classes(code: str, name: str) -> set[str]:
         code,
     )
     return {word for each in found for word in re.findall(r"\w+", _without_angles("".join(each)))}
+
+
+def _without_parentheses(code: str) -> str:
+    """The code with an `@` for each closed pair, as of `requires (...)` or a macro's call."""
+    shorter = re.sub(r"\([^()]*\)", "@", code)
+    return code if shorter == code else _without_parentheses(shorter)
 
 
 def _without_angles(code: str) -> str:
