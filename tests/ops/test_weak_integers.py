@@ -38,3 +38,20 @@ def test_the_chosen_variant_decides():
     assert op(jnp.int32(1), jnp.asarray(300)) == 301
     with pytest.raises(js.SignatureError, match="'y' is 300"):
         op(jnp.uint8(1), jnp.asarray(300))
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "f32", "c64"])
+def test_an_integer_does_not_become_infinite(dtype):
+    op = js.host(f"same(x: {dtype}) -> {dtype}")(lambda x: x)
+    assert op(2**100) == 2.0**100
+    with pytest.raises(js.SignatureError, match="does not fit"):
+        op(2**130)
+
+
+def test_what_a_rule_returns_must_fit():
+    op = js.host("count(x: f32) -> u8")(lambda x: 255)
+    op.def_vmap(lambda size, batched, x: (255, False))
+    assert op(jnp.ones(2)).tolist() == [255, 255]
+    op.def_vmap(lambda size, batched, x: (256, False))
+    with pytest.raises(js.SignatureError, match=r"def_vmap rule returned 256 .* fit in uint8"):
+        op(jnp.ones(2))

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -13,10 +14,13 @@ _EVERY = range(-(2**63), 2**64)
 
 @functools.cache
 def integers_of(dtype: np.dtype) -> range | None:
-    """The integers that a type holds, or None if it overflows for none that an array can have."""
+    """The integers that a type holds, or comes near without overflow. None is for `bool`."""
     if dtype.kind in "iu":
         return range(np.iinfo(dtype).min, np.iinfo(dtype).max + 1)
-    return range(-65504, 65505) if dtype == np.float16 else None
+    if dtype.kind == "b":
+        return None
+    most = int(jnp.finfo(dtype).max)
+    return range(-most, most + 1)
 
 
 def common_integers(signature: Signature, index: int) -> range:

@@ -17,6 +17,7 @@ from jaxsplice._core.masks import scattered, without_gaps
 from jaxsplice._core.spec import Spec
 from jaxsplice._core.types import ArrayType, is_inexact, zeros
 from jaxsplice._errors import SignatureError
+from jaxsplice._ops.integers import integers_of, weak_integer_outside
 from jaxsplice._signature import Given
 from jaxsplice._signature.types import BY_NUMPY, spell
 
@@ -110,6 +111,8 @@ class RuleUse:
             )
         if isinstance(value, Array) and not aval.weak_type:
             return value
+        if (outside := weak_integer_outside(value, integers_of(like.dtype))) is not None:
+            raise self.wrong(f"returned {outside} for {label}, which does not fit in {like.dtype}")
         return jax.lax.convert_element_type(jnp.asarray(cast(ArrayLike, value)), like.dtype)
 
 
