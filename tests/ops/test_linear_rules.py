@@ -126,6 +126,17 @@ def test_a_rule_that_alters_its_cotangent_beside_a_kernel(name):
             derivative(wave)
 
 
+def test_a_pullback_has_second_derivatives_inside_shard_map():
+    def second(f):
+        def body(x):
+            return jax.hessian(lambda g: (jax.vjp(f, x)[1](g)[0] ** 3).sum())(x)
+
+        mesh = jax.sharding.Mesh(jax.devices()[:1], "x")
+        return jax.jit(jax.shard_map(body, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x")))(X)
+
+    _assert_same(second(_wave(reference=True)), second(jnp.sin))
+
+
 def test_the_backsolve_adjoint_of_diffrax():
     import diffrax
 

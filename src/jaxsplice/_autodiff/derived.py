@@ -1,8 +1,7 @@
 """The Functions that reverse mode leaves in a program."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
@@ -185,7 +184,7 @@ class Linear(Function):
             return self.backward(residuals, cotangents)
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
-        return scattered(gives, Pullback(self, nonzero, gives)(*residuals, *primals, *given))
+        return scattered(gives, Pullback(self, nonzero, gives, jaxpr)(*residuals, *primals, *given))
 
 
 def _lacks_forward_rule(function: Function) -> bool:
@@ -251,6 +250,7 @@ class Pullback(Function):
     linear: Linear
     takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
     gives: Mask  # Likewise, among those of the perturbed operands.
+    traced: Jaxpr = field(compare=False)  # `backward`, of the residuals and those cotangents.
 
     @property
     def title(self) -> str:
@@ -300,18 +300,13 @@ class Pullback(Function):
         found = reverse.backward(reverse.forward(*primals)[1], scattered(self.takes, cotangents))
         return avals.varying_as(filled(only(self.gives, found), self.results), operands)
 
-    @cached_property
-    def _backward(self) -> Jaxpr:
-        return trace(self.title, self._from_residuals, self.operands).jaxpr
-
     def _leans_on_linearity(self, perturbed: Mask, lacks_rule: Callable[[Function], bool]) -> bool:
         """Whether cotangents move through an op that lacks a rule, and nothing nonlinear shows."""
         if not any(self.split_operands(perturbed).cotangents):
             return False
-        jaxpr = self._backward
-        inputs = self.split_operands(jaxpr.invars).cotangents
-        lacking = any(map(lacks_rule, functions_fed_by(jaxpr, inputs)))
-        return lacking and _looks_linear(jaxpr, inputs)
+        _, inputs = parts(self.traced.invars, len(self.linear.residuals))
+        lacking = any(map(lacks_rule, functions_fed_by(self.traced, inputs)))
+        return lacking and _looks_linear(self.traced, inputs)
 
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
