@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import gc
 import sys
 import warnings
 
@@ -62,6 +63,24 @@ def test_the_filters_are_never_swapped():
     finally:
         sys.setprofile(profile)
     assert swapped and not any(swapped)
+
+
+def test_another_parse_may_interrupt_ours():
+    """As another thread's does, when a collection lets it run."""
+    left = iter(range(40))
+
+    def interrupt(phase, info):
+        if sys._getframe(1).f_code is ast.parse.__code__ and next(left, None) is not None:
+            ast.parse("1")
+
+    threshold = gc.get_threshold()
+    gc.callbacks.append(interrupt)
+    gc.set_threshold(1)
+    try:
+        assert default("'a'") == "a"
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(interrupt)
 
 
 PIECES = [*"'\"\\\\\\#\n\r .dnrbfuxejé017_{}", "'''", "...", "if", "or", "else", "777"]

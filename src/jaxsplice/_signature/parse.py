@@ -115,11 +115,19 @@ def _trimmed(text: str) -> str:
     return text.strip().removesuffix(":")
 
 
+def _syntax_tree(code: str) -> ast.Module:
+    """`ast.parse`, tried again if it meets another thread's: on Python 3.11 they share a count."""
+    for _ in range(100):
+        with contextlib.suppress(SystemError):
+            return ast.parse(code)
+    return ast.parse(code)
+
+
 def _header(text: str) -> ast.FunctionDef:
     """The syntax tree of `(parameters) -> results`, which must be a plain and shallow header."""
     too_deep = Malformed(f"it nests more than {limits.NESTING} deep")
     try:
-        body = ast.parse(f"def f{respell(text)}: pass").body
+        body = _syntax_tree(f"def f{respell(text)}: pass").body
     except (RecursionError, MemoryError):
         raise too_deep from None
     except (SyntaxError, ValueError) as error:
