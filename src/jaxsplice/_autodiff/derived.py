@@ -1,13 +1,14 @@
 """The Functions that reverse mode leaves in a program."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
 from jax import Array
 from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
 
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._core import avals
@@ -16,12 +17,22 @@ from jaxsplice._core.function import (
     Function,
     Reverse,
     functions_fed_by,
+    functions_in,
     jvp_of,
     trace,
     vjp_of,
 )
 from jaxsplice._core.levels import ItemFunction, Levels, all_with_levels, level_sizes, map_items_to
-from jaxsplice._core.masks import Mask, inverted, only, parts, present, scattered, without_gaps
+from jaxsplice._core.masks import (
+    Mask,
+    inverted,
+    only,
+    parts,
+    present,
+    replaced,
+    scattered,
+    without_gaps,
+)
 from jaxsplice._core.sums import Cotangents
 from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._errors import Error
@@ -100,11 +111,11 @@ class Linear(Function):
     def title(self) -> str:
         return self.jvp.title
 
-    @property
+    @cached_property
     def operands(self) -> tuple[ArrayType, ...]:
         return self.residuals + self.jvp.operands
 
-    @property
+    @cached_property
     def results(self) -> tuple[ArrayType, ...]:
         return self.jvp.split_results(self.jvp.results).tangents
 
@@ -188,7 +199,7 @@ class Linear(Function):
             return None
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
-        return Pullback(self, nonzero, gives, opaque)
+        return Pullback(self, nonzero, gives, jaxpr)
 
 
 def _lacks_forward_rule(function: Function) -> bool:
@@ -196,6 +207,45 @@ def _lacks_forward_rule(function: Function) -> bool:
         return False
     rules = function.definition
     return not (rules.jvp.get() or rules.reference.get() or rules.transposes.get())
+
+
+def _lacks_reverse_rule(function: Function) -> bool:
+    if not isinstance(function, Call):
+        return False
+    return _lacks_forward_rule(function) and not function.definition.vjp.get()
+
+
+def _looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var]) -> bool:
+    """Whether JAX can transpose each of its own operations that these inputs pass through."""
+    reached = set(inputs)
+    for eqn in jaxpr.eqns:
+        fed = tuple(isinstance(each, Var) and each in reached for each in eqn.invars)
+        if not any(fed):
+            continue
+        reached.update(eqn.outvars)
+        bodies = list(jaxprs_in_params(eqn.params))
+        for body in bodies:  # Its parameters are the equation's last operands.
+            pairs = zip(body.invars[::-1], fed[::-1], strict=False)
+            if not _looks_linear(body, [each for each, is_fed in pairs if is_fed]):
+                return False
+        if not (bodies or any(functions_in([eqn])) or _transposes(eqn, fed)):
+            return False
+    return True
+
+
+def _transposes(eqn: JaxprEqn, linear: Mask) -> bool:
+    def transposed(*operands: Array) -> object:
+        def apply(*moving: Array) -> object:
+            return eqn.primitive.bind(*replaced(operands, linear, moving), **eqn.params)
+
+        moving = only(linear, operands)
+        return jax.linear_transpose(apply, *moving)(apply(*moving))
+
+    try:
+        jax.make_jaxpr(transposed)(*(each.aval for each in eqn.invars))
+    except Exception:  # JAX has many ways to say that it cannot transpose something.
+        return False
+    return True
 
 
 class _PullbackOperands(NamedTuple, Generic[T]):
@@ -208,24 +258,25 @@ class _PullbackOperands(NamedTuple, Generic[T]):
 class Pullback(Function):
     """The transpose of a `Linear`. Running it runs `backward`, and transposing it gives that back.
 
-    It is linear in its cotangents, so a derivative in them needs no rule for what `backward` calls.
+    `backward` is differentiated as written where it can be, since it may clip or scale. Otherwise
+    it is taken to be linear in its cotangents, and then the ops that it calls need no rule.
     """
 
     linear: Linear
     takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
     gives: Mask  # Likewise, among those of the perturbed operands.
-    opaque: bool  # Whether the cotangents pass through an op that has no derivative.
+    traced: Jaxpr = field(compare=False)  # `backward`, of the residuals and those cotangents.
 
     @property
     def title(self) -> str:
         return self.linear.title
 
-    @property
+    @cached_property
     def operands(self) -> tuple[ArrayType, ...]:
         residuals, primals, _ = self.linear.split_operands(self.linear.operands)
         return residuals + primals + only(self.takes, self.linear.results)
 
-    @property
+    @cached_property
     def results(self) -> tuple[ArrayType, ...]:
         return only(self.gives, self.linear.split_operands(self.linear.operands).tangents)
 
@@ -264,9 +315,22 @@ class Pullback(Function):
         found = reverse.backward(reverse.forward(*primals)[1], scattered(self.takes, cotangents))
         return avals.varying_as(filled(only(self.gives, found), self.results), operands)
 
+    def _leans_on_linearity(self, perturbed: Mask, lacks_rule: Callable[[Function], bool]) -> bool:
+        """Whether cotangents move through an op that lacks a rule, and nothing nonlinear shows."""
+        if not any(self.split_operands(perturbed).cotangents):
+            return False
+        _, inputs = parts(self.traced.invars, len(self.linear.residuals))
+        lacking = any(map(lacks_rule, functions_fed_by(self.traced, inputs)))
+        return lacking and _looks_linear(self.traced, inputs)
+
+    def is_exact_in_reverse_alone(self, perturbed: Mask) -> bool:
+        """Whether the cotangents pass through an op whose only rule is a VJP, which may clip."""
+        guesses = self._leans_on_linearity(perturbed, _lacks_forward_rule)
+        return guesses and self.reverse_rule(perturbed) is not None
+
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
-        if not (self.opaque and any(cotangents)):
+        if not self._leans_on_linearity(perturbed, _lacks_forward_rule):
             return jvp_of(self.one_item, perturbed)
         others = residuals + primals + (False,) * len(cotangents)
 
@@ -285,8 +349,8 @@ class Pullback(Function):
 
     def reverse_rule(self, perturbed: Mask) -> Reverse | None:
         # With none, reverse mode transposes the forward rule.
-        moves = self.opaque and any(self.split_operands(perturbed).cotangents)
-        return None if moves else super().reverse_rule(perturbed)
+        leans = self._leans_on_linearity(perturbed, _lacks_reverse_rule)
+        return None if leans else super().reverse_rule(perturbed)
 
     def transpose(
         self,
@@ -301,7 +365,10 @@ class Pullback(Function):
 
         def one_item(values: list[Array | None], tangents: Cotangents) -> Sequence[Array | None]:
             point = avals.filled_among(values, self.operands, without_gaps(values + tangents))
-            if not self.opaque or self.linear.jvp.way is None:
+            if (
+                not self._leans_on_linearity(linear, _lacks_reverse_rule)
+                or self.linear.jvp.way is None
+            ):
                 reverse = vjp_of(self._from_residuals, linear)
                 return reverse.backward(reverse.forward(*point)[1], tangents)
             at, types = self.split_operands(point), self.linear.split_operands(self.linear.operands)

@@ -86,11 +86,11 @@ class Jvp(Function):
     def title(self) -> str:
         return self.primal.title
 
-    @property
+    @cached_property
     def operands(self) -> tuple[ArrayType, ...]:
         return self.primal.operands + only(self.perturbed, self.primal.operands)
 
-    @property
+    @cached_property
     def results(self) -> tuple[ArrayType, ...]:
         return self.primal.results + only(self.primal.differentiable, self.primal.results)
 

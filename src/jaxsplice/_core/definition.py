@@ -44,8 +44,8 @@ class Slot(Generic[T]):
     """One kind of rule of one op.
 
     JAX caches derivatives and compiled programs. So if a trace has depended on what the slot held,
-    even on its being empty, changing that must clear those caches, and every op's findings: one op's
-    rule may call another.
+    even on its being empty, changing that must clear those caches. It also clears every op's
+    findings, as one op's rule may call another.
     """
 
     def __init__(self, empty: T) -> None:
@@ -86,7 +86,7 @@ class Definition:
         _definitions.add(self)
 
     def remembered(self, key: Hashable, find: Callable[[], T]) -> T:
-        """What `find` learns by tracing the rules, which is then known for every later call."""
+        """What `find` learns from the signature or the rules, once for all calls that are alike."""
         key = key, jax.sharding.get_abstract_mesh()
         if (found := self.findings.get(key)) is None:
             if len(self.findings) >= _MOST_FINDINGS:

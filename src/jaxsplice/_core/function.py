@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ParamSpec, TypeVar, cast
 
 import jax
@@ -100,7 +101,7 @@ class Function:
         """The same function in pure JAX, derived from the op's `defreference`."""
         return None
 
-    @property
+    @cached_property
     def differentiable(self) -> Mask:
         """Which results have tangents."""
         return tuple(map(is_inexact, self.results))

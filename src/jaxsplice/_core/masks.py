@@ -13,7 +13,7 @@ Mask = tuple[bool, ...]
 
 def only(mask: Sequence[bool], values: Iterable[T]) -> tuple[T, ...]:
     """The values that are in `mask`."""
-    return tuple(value for value, chosen in zip(values, mask, strict=True) if chosen)
+    return tuple([value for value, chosen in zip(values, mask, strict=True) if chosen])
 
 
 def replaced(values: Iterable[T], mask: Sequence[bool], new: Iterable[U]) -> list[T | U]:

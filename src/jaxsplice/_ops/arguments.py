@@ -1,6 +1,7 @@
 """Checks the arrays of a call against the signature, and finds its items."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import jax
@@ -17,7 +18,16 @@ from jaxsplice._errors import SignatureError
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.integers import integers_of, weak_integer_outside
 from jaxsplice._order.borrowed import snapshot
-from jaxsplice._signature import ArraySpec, Given, Signature, Statics, bind_shapes, choose_variant
+from jaxsplice._signature import (
+    ArraySpec,
+    Given,
+    Signature,
+    Statics,
+    Variant,
+    bind_shapes,
+    choose_variant,
+)
+from jaxsplice._signature.model import StaticValue
 from jaxsplice._signature.sizes import OPERATIONS
 
 Results = Array | tuple[Array, ...] | None
@@ -47,34 +57,54 @@ def prepare(
     values, leaf = parts(operands, len(signature.arguments))
     handle = cast(tuple[Array, ...], leaf)
     passed = list(zip(signature.arguments, values, strict=True))
-    given = [_given(signature, argument, value) for argument, value in passed]
-    variant = choose_variant(signature, given, jax.config.jax_enable_x64)
-    arrays = [
-        _adapted(signature, argument, value, signature.dtype(argument, variant).value)
-        for argument, value in passed
+    given = tuple(_given(signature, argument, value) for argument, value in passed)
+    shapes = tuple(getattr(value, "shape", ()) for value in values)
+    item = definition.remembered(
+        (given, shapes, statics, receiver, jax.enable_x64.value),
+        lambda: _item(
+            signature, given, shapes, {**(receiver.sizes if receiver else {}), **statics}
+        ),
+    )
+    operand_types = item.arguments + tuple(map(type_of, handle))
+    call = Call(
+        definition, definition.uid, item.variant, statics, receiver, operand_types, item.results
+    )
+    batched = [
+        _as_levels(_adapted(signature, argument, value, like.dtype), argument.rank, item.batch)
+        for (argument, value), like in zip(passed, item.arguments, strict=True)
     ]
-    sizes = {**(receiver.sizes if receiver else {}), **statics}
-    shapes = bind_shapes(signature, variant, [a.shape for a in arrays], sizes, _OPERATIONS)
+    batched += [((False,) * len(item.batch), each) for each in handle]
+    return call, [own for own, _ in batched], [array for _, array in batched]
+
+
+@dataclass(frozen=True)
+class _Item:
+    """What the signature makes of some arguments' types and shapes."""
+
+    variant: Variant
+    arguments: tuple[ArrayType, ...]
+    results: tuple[ArrayType, ...]
+    batch: Shape
+
+
+def _item(
+    signature: Signature,
+    given: Sequence[Given],
+    shapes: Sequence[Shape],
+    sizes: Mapping[str, StaticValue],
+) -> _Item:
+    variant = choose_variant(signature, given, jax.config.jax_enable_x64)
+    bound = bind_shapes(signature, variant, shapes, sizes, _OPERATIONS)
 
     def types(declared: Sequence[ArraySpec], cores: Sequence[Shape]) -> tuple[ArrayType, ...]:
         pairs = zip(declared, cores, strict=True)
         return tuple(ArrayType(core, signature.dtype(each, variant).value) for each, core in pairs)
 
-    call = Call(
-        definition,
-        definition.uid,
-        variant,
-        statics,
-        receiver,
-        types(signature.arguments, shapes.arguments) + tuple(map(type_of, handle)),
-        types(signature.results, shapes.results),
+    arguments, results = (
+        types(signature.arguments, bound.arguments),
+        types(signature.results, bound.results),
     )
-    batched = [
-        _as_levels(array, argument.rank, shapes.batch)
-        for array, argument in zip(arrays, signature.arguments, strict=True)
-    ]
-    batched += [((False,) * len(shapes.batch), each) for each in handle]
-    return call, [own for own, _ in batched], [array for _, array in batched]
+    return _Item(variant, arguments, results, bound.batch)
 
 
 def _as_levels(array: Array, core_rank: int, batch: Shape) -> tuple[Levels, Array]:

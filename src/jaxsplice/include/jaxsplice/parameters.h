@@ -87,6 +87,7 @@ inline constexpr int64_t kAny = -1;
 template <int Index, class View, Order order = kRows, int64_t... Sizes>
 struct Array {
   static constexpr int kIndex = Index;
+  static_assert(order == kRows || !kRowMajorOnly, "JS_ROW_MAJOR_ONLY is set, but an array has .F");
   using Passed = View&;
   struct Cursor {
     View first;
