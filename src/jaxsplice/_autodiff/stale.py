@@ -100,6 +100,10 @@ class _Watch(Function):
     def effects(self) -> frozenset[Effect]:
         return self.call.effects
 
+    @property
+    def x64(self) -> bool:
+        return self.call.x64
+
     def __repr__(self) -> str:
         return f"watch({self.title})"
 
