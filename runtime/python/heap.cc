@@ -1,8 +1,13 @@
 #include "python/heap.h"
 
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/ndarraytypes.h>
+
 #include <string_view>
 #include <unordered_map>
 #include <unordered_set>
+
+#include "python/watchdog.h"
 
 #if PY_VERSION_HEX < 0x030C0000
 #include <internal/pycore_frame.h>
@@ -14,6 +19,13 @@ namespace {
 class Search {
  public:
   explicit Search(nb::tuple types) : types_(std::move(types)) {}
+
+  // After `gc.freeze()`, the collector lists only some objects. The others are then found by
+  // following references.
+  void follow_all_but(const nb::list& listed) {
+    follows_all_ = true;
+    for (nb::handle object : listed) followed_.insert(object.ptr());
+  }
 
   // Counts the caller's own reference to `root`, and those that `root` holds.
   void start_at(PyObject* root) {
@@ -53,13 +65,10 @@ class Search {
     Search& self = *static_cast<Search*>(search);
     try {
       // The collector tracks neither arrays, nor tuples and dicts that hold only arrays.
-      if (PyTuple_CheckExact(object) || PyDict_CheckExact(object)) {
-        if (!PyObject_GC_IsTracked(object) && self.untracked_.insert(object).second) {
-          self.pending_.push_back(object);
-        }
-      } else if (self.is_wanted(Py_TYPE(object))) {
-        ++self.references[object];
-      }
+      const bool is_plain = PyTuple_CheckExact(object) || PyDict_CheckExact(object);
+      const bool may_be_unlisted = PyObject_GC_IsTracked(object) ? self.follows_all_ : is_plain;
+      if (may_be_unlisted && self.followed_.insert(object).second) self.pending_.push_back(object);
+      if (!is_plain && self.is_wanted(Py_TYPE(object))) ++self.references[object];
     } catch (...) {
       self.out_of_memory_ = true;
     }
@@ -77,9 +86,9 @@ class Search {
 
   nb::tuple types_;
   std::unordered_map<PyTypeObject*, bool> wanted_;
-  std::unordered_set<PyObject*> untracked_;
+  std::unordered_set<PyObject*> followed_;
   std::vector<PyObject*> pending_;
-  bool out_of_memory_ = false;
+  bool follows_all_ = false, out_of_memory_ = false;
 };
 
 // Borrowed. Before Python 3.13, reading `f_locals` would make the frame keep a copy of each.
@@ -106,6 +115,15 @@ bool runs_jax(nb::handle frame) {
   return std::string_view(module.c_str()).substr(0, 3) == "jax";
 }
 
+bool has_no_owner(PyObject* object, PyTypeObject* ndarray) {
+  while (PyObject_TypeCheck(object, ndarray)) {
+    auto* array = reinterpret_cast<PyArrayObject*>(object);
+    object = PyArray_BASE(array);
+    if (object == nullptr) return !PyArray_CHKFLAGS(array, NPY_ARRAY_OWNDATA);
+  }
+  return false;
+}
+
 // A collection would run finalizers, and so let other threads change what has been seen.
 class NoCollection {
  public:
@@ -122,7 +140,13 @@ class NoCollection {
 std::vector<std::pair<nb::object, bool>> find_instances(nb::tuple types) {
   Search search(std::move(types));
   const nb::object sys = nb::module_::import_("sys"), gc = nb::module_::import_("gc");
+  const nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
   const NoCollection no_collection;
+  const auto tracked = nb::cast<nb::list>(gc.attr("get_objects")());
+  if (nb::cast<size_t>(gc.attr("get_freeze_count")()) > 0) {
+    search.follow_all_but(tracked);
+    search.start_at_variable(sys.ptr());
+  }
   const auto threads = nb::cast<nb::dict>(sys.attr("_current_frames")());
   for (const auto [thread, innermost] : threads) {
     const bool is_other = nb::cast<unsigned long>(thread) != PyThread_get_thread_ident();
@@ -134,10 +158,13 @@ std::vector<std::pair<nb::object, bool>> find_instances(nb::tuple types) {
       }
     }
   }
-  const auto tracked = nb::cast<nb::list>(gc.attr("get_objects")());
   for (nb::handle object : tracked) search.start_at(object.ptr());
   std::vector<std::pair<nb::object, bool>> found;
+  const bool gives_views = watchdog::in_host_call();
   for (const auto& [object, seen] : search.references) {
+    if (!gives_views && has_no_owner(object, reinterpret_cast<PyTypeObject*>(ndarray.ptr()))) {
+      continue;
+    }
     const bool in_use = Py_REFCNT(object) > seen;
     found.emplace_back(nb::borrow(object), in_use);
   }

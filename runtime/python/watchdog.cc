@@ -104,6 +104,12 @@ void wait_for_inspection() {
   }
 }
 
+bool in_host_call() {
+  const Watched* call = calls;
+  while (call != nullptr && call->thread_ != PyThread_get_thread_ident()) call = call->next_;
+  return call != nullptr;
+}
+
 // A program that runs on its caller's thread has no results yet, and so cannot wait for them.
 Watched::Watched(const std::string& op)
     : op_(op),

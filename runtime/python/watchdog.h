@@ -20,6 +20,9 @@ bool may_stop(int64_t pressed);
 // Waits until the watchdog has let go of a host function's variables. Needs the GIL.
 void wait_for_inspection();
 
+// Whether this thread is inside a host call. Needs the GIL.
+bool in_host_call();
+
 // Shows the watchdog one host call, for as long as this lives. The first starts the thread.
 // Both ends need the GIL.
 class Watched {
@@ -30,6 +33,7 @@ class Watched {
 
  private:
   friend struct Inspector;
+  friend bool in_host_call();
 
   const std::string& op_;
   const unsigned long thread_;

@@ -8,10 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from resources import library, pushed
+from resources import PythonStore, library, pushed
 from support import FAILURE, run_python
 
 import jaxsplice as js
+from jaxsplice._resources import reachability
 
 
 @pytest.fixture
@@ -225,3 +226,83 @@ def test_work_queued_by_a_thread_that_has_ended_comes_first(end, jit):
     gc.collect()
     js.sync()
     assert log == ["write", "close"]
+
+
+def test_a_sweep_holds_no_view_of_a_running_host_function(monkeypatch):
+    inside, looked = threading.Event(), threading.Event()
+
+    @js.host("(x: f32[n, n]) -> f32")
+    def trace(x):
+        row = x[0]
+        inside.set()
+        looked.wait(20)
+        return np.trace(x) * row[0]
+
+    def look(own=reachability._look, **options):
+        found = own(**options)
+        looked.set()
+        result.block_until_ready()  # The function returns while the sweep holds what it found.
+        return found
+
+    monkeypatch.setattr(reachability, "_look", look)
+    jax.tree.leaves(library().Store())
+    result = jax.jit(lambda m: trace(m @ m))(jnp.eye(200))
+    inside.wait(20)
+    js.sync()
+    assert looked.is_set() and result == 200
+
+
+def test_a_handle_in_use_is_found_without_walking_the_heap(alive, monkeypatch):
+    step = js.jit(lambda store: (store.push(1), store)[1])
+    store = step(step(library().Store()))
+    assert alive() == 1
+    monkeypatch.delattr(reachability, "_look")
+    js.sync()
+    assert store.peek() == pushed(1, 1)
+
+
+def test_a_sweep_sees_frozen_objects_and_reads_no_memory_that_is_gone():
+    printed = run_python("""
+        import gc, mmap
+        from resources import PythonStore
+        memory = mmap.mmap(-1, 1 << 20)
+        stale = np.ndarray(1 << 18, np.uint32, memory)
+        memory.close()  # As SharedMemory.close does, under the arrays that were made from it.
+        early = jax.tree.map(lambda *ids: np.stack(ids), PythonStore(1), PythonStore(1))
+        gc.freeze()
+        late = jax.tree.map(lambda *ids: np.stack(ids), PythonStore(2), PythonStore(2))
+        late, tree = jax.tree.flatten(late)
+        leaf = late.pop()
+        jax.tree.leaves(PythonStore())
+        js.sync()
+        print(jax.tree.map(lambda ids: ids[1], early).peek(), tree.unflatten([leaf[1]]).peek())
+    """)
+    assert printed.split() == ["0", "0"]
+
+
+@pytest.mark.parametrize("use", ["close", "unwrap"])
+def test_a_stack_of_handles_does_not_pass_for_its_first(use):
+    first = PythonStore()
+    stack = jax.tree.map(lambda *ids: jnp.stack(ids), first, PythonStore())
+    with pytest.raises(js.Error, match=rf"PythonStore\.{use}: the handle was batched"):
+        getattr(stack, use)()
+    assert first.peek() == 0
+
+
+def test_reading_an_array_that_another_thread_is_donating_does_not_crash():
+    printed = run_python("""
+        import sys, threading
+        from resources import PythonStore
+        sys.setswitchinterval(1e-5)
+        step = jax.jit(lambda store: (store.push(1), store)[1], donate_argnums=0)
+        def train():
+            store = PythonStore()
+            for _ in range(1000):
+                store = step(store)
+            print(store.peek())
+        thread = threading.Thread(target=train)
+        thread.start()
+        while thread.is_alive():
+            js.sync()
+    """)
+    assert int(printed) == pushed(*[1] * 1000)

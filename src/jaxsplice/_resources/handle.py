@@ -137,8 +137,9 @@ class Handle(reachability.Holder):
 
     def close(self) -> None:
         """Frees the object, after the calls that are queued. Any later use is an error."""
-        queue.require_top_level(f"{type(self).__name__}.close")
-        record = self._record or lifetime.find(self._leaf)
+        title = f"{type(self).__name__}.close"
+        queue.require_top_level(title)
+        record = self._find_record(title)
         if record is not None and not record.closed:
             queue.wait_for_all_threads()
             lifetime.free(record)
@@ -151,13 +152,18 @@ class Handle(reachability.Holder):
         name = type(self).__name__
         queue.require_top_level(f"{name}.unwrap")
         queue.finish()
-        record = self._record or lifetime.find(self._leaf)
+        record = self._find_record(f"{name}.unwrap")
         if record is None or record.closed:
             raise _closed(f"{name}.unwrap")
         values = [instance.value for instance in record.instances.values()]
         if values[0] is None:
             raise Error(f"{name} is a C++ object with no Python object to unwrap; call its methods")
         return values if self._receiver.mesh_axes else values[0]
+
+    def _find_record(self, title: str) -> Record | None:
+        """None if the object has been freed."""
+        _require_id(title, self._leaf)
+        return self._record or lifetime.find(self._leaf)
 
     def _held(self) -> tuple[object, str]:
         return self._leaf, self._receiver.type
@@ -211,11 +217,7 @@ class Method(Op):
             )
         leaf, record = instance._leaf, instance._record
         if record is None:
-            if getattr(leaf, "shape", None) != ID_SHAPE or leaf.dtype != ID_DTYPE:
-                raise Error(
-                    f"{self.__qualname__}: the handle was batched or altered, as by tree.map; its"
-                    " leaf is an id that must be passed on unchanged"
-                )
+            _require_id(self.__qualname__, leaf)
         elif record.closed:
             raise _closed(self.__qualname__)
         elif not traces.at_top_level():
@@ -232,6 +234,14 @@ def _flatten(handle: Handle) -> tuple[tuple[object], HandleType]:
 def _flatten_with_keys(handle: Handle) -> tuple[list[tuple[object, object]], HandleType]:
     (leaf,), receiver = _flatten(handle)
     return [(jax.tree_util.GetAttrKey("id"), leaf)], receiver
+
+
+def _require_id(title: str, leaf: Array | np.ndarray) -> None:
+    if getattr(leaf, "shape", None) != ID_SHAPE or leaf.dtype != ID_DTYPE:
+        raise Error(
+            f"{title}: the handle was batched or altered, as by tree.map; its leaf is an id that"
+            " must be passed on unchanged"
+        )
 
 
 def _closed(title: str) -> Error:

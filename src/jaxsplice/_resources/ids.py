@@ -22,6 +22,8 @@ def could_hold_ids(shape: tuple[int, ...], dtype: object) -> bool:
 
 def ids_in(words: np.ndarray, wanted: Collection[Id], *, whole: bool = True) -> set[Id]:
     """The ids whose words are all in an array, in any order; or any of them, if not `whole`."""
+    if words.max(initial=0) < 1 << 31:  # As in most data, and this is much the quicker test.
+        return set()
     table = np.array(list(wanted), ID_DTYPE).reshape(-1, *ID_SHAPE)
     present = np.isin(table, words[np.isin(words, table)])
     return set(map(tuple, table[present.all(1) if whole else present.any(1)].tolist()))

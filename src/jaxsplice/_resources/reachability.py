@@ -4,11 +4,14 @@ When in doubt it counts an id as reachable, which only delays freeing its object
 """
 
 import contextlib
+import ctypes
+import mmap
 import threading
 import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeGuard
 
+import jax
 import numpy as np
 from jax import Array
 from jax.extend.mlir import ir
@@ -17,6 +20,8 @@ from jax.extend.mlir.dialects import func
 from jaxsplice import _runtime
 from jaxsplice._jax import backends, mlir, traces
 from jaxsplice._resources.ids import ID_DTYPE, Id, could_hold_ids, ids_in, words_in_proto
+
+_SMALL = 1 << 16  # Words.
 
 
 class Holder:
@@ -32,6 +37,17 @@ class Holder:
 def unreachable(suspects: Mapping[Id, str], alive: Collection[Id]) -> set[Id]:
     """Those of the suspects that nothing holds. Each comes with its type; `alive` has every id."""
     left = set(suspects)
+    # Walking the heap takes tens of milliseconds, and a handle in use is nearly always found here.
+    for array in sorted(filter(_may_hold, backends.live_arrays()), key=lambda each: each.size):
+        if left and array.size <= _SMALL:
+            left -= _read(array, left)
+    for program in _programs(alive) if left else ():
+        left -= program.ids
+    return _unreachable_in_heap(left, suspects, alive) if left else left
+
+
+def _unreachable_in_heap(left: set[Id], kinds: Mapping[Id, str], alive: Collection[Id]) -> set[Id]:
+    """Looks everywhere again, as another thread may have moved an id since."""
     heap, stale = _look()
     arrays = {id(each): each for each in [*heap, *backends.live_arrays()]}
     candidates = [each for key, each in arrays.items() if key not in stale and _may_hold(each)]
@@ -45,7 +61,7 @@ def unreachable(suspects: Mapping[Id, str], alive: Collection[Id]) -> set[Id]:
     for program in _programs(alive) if left else ():
         left -= program.ids
     types = _types_of(doubtful, (each for each in heap if isinstance(each, Holder)))
-    return set() if None in types else {each for each in left if suspects[each] not in types}
+    return set() if None in types else {each for each in left if kinds[each] not in types}
 
 
 _deleted: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
@@ -73,8 +89,20 @@ def _may_hold(value: object) -> TypeGuard[Array | np.ndarray]:
         return False
     # An array that another thread is still constructing has no type yet.
     with contextlib.suppress(AttributeError):
-        return could_hold_ids(value.shape, value.dtype)
+        return could_hold_ids(value.shape, value.dtype) and not _is_outside_data(value)
     return False
+
+
+def _is_outside_data(memory: object) -> bool:
+    """Whether an array is over a mapped file or a C pointer, which may be huge, or gone by now."""
+    if isinstance(memory, np.ndarray):
+        return _is_outside_data(memory.base)
+    if isinstance(memory, memoryview):
+        try:
+            return _is_outside_data(memory.obj)
+        except ValueError:  # It was released.
+            return True
+    return isinstance(memory, mmap.mmap | ctypes.Array)
 
 
 def _was_deleted(value: object) -> bool:
@@ -82,12 +110,22 @@ def _was_deleted(value: object) -> bool:
 
 
 def _read(array: Array | np.ndarray, wanted: Collection[Id]) -> set[Id]:
-    with contextlib.suppress(Exception):  # Its computation failed, or it was donated.
-        if isinstance(array, np.ndarray) or array.is_fully_addressable:
-            return ids_in(np.asarray(array), wanted)
-        parts = [np.asarray(shard.data).ravel() for shard in array.addressable_shards]
+    if isinstance(array, np.ndarray):
+        return ids_in(np.asarray(array), wanted)
+    # It cannot be read if its computation failed, or if it was donated.
+    with contextlib.suppress(Exception), jax.transfer_guard("allow"):
+        if array.is_fully_addressable:
+            return ids_in(_on_host(array), wanted)
+        parts = [_on_host(shard.data).ravel() for shard in array.addressable_shards]
         return ids_in(np.concatenate(parts), wanted, whole=False)
     return set()
+
+
+def _on_host(array: Array) -> np.ndarray:
+    """NumPy views a CPU array in place, which crashes XLA if another thread is donating it."""
+    if threading.active_count() > 1 and all(each.platform == "cpu" for each in array.devices()):
+        array = jax.device_put(array, array.sharding, may_alias=False)
+    return np.asarray(array)
 
 
 def _types_of(arrays: Iterable[object], handles: Iterable[Holder]) -> set[str | None]:
