@@ -1,6 +1,8 @@
 """An object lives exactly as long as something can reach it."""
 
+import functools
 import gc
+import sys
 import threading
 import time
 
@@ -73,7 +75,10 @@ def test_dropping_an_object_with_work_queued_by_another_thread(alive):
     assert results[0] == pushed(1, 1)
 
 
-def test_a_handle_that_another_thread_keeps_donating_survives_sweeps(jit):
+def test_a_handle_that_another_thread_keeps_donating_survives_sweeps(jit, request):
+    # Otherwise the other thread waits milliseconds for the GIL, several times in each step.
+    request.addfinalizer(functools.partial(sys.setswitchinterval, sys.getswitchinterval()))
+    sys.setswitchinterval(1e-5)
     step = jit(lambda store: (store.push(1), store)[1], donate_argnums=0)
     results = []
 
@@ -216,7 +221,9 @@ def test_work_queued_by_a_thread_that_has_ended_comes_first(end, jit):
             log.append("close")
 
     # XLA runs a cheap program on the caller's thread. A matrix product sends it to one of its own.
-    work, slow = jit(lambda slow, m: slow.write((m @ m)[0, 0])), Slow()
+    work = jit(lambda slow, m: slow.write((m @ m)[0, 0]))
+    # A program may hold a NumPy leaf itself, and then nothing would be waited for or freed.
+    slow = jax.tree.map(lambda leaf: jnp.asarray(leaf.tolist(), leaf.dtype), Slow())
     thread = threading.Thread(target=work, args=(slow, jnp.eye(200)))
     thread.start()
     thread.join()
@@ -306,3 +313,25 @@ def test_reading_an_array_that_another_thread_is_donating_does_not_crash():
             js.sync()
     """)
     assert int(printed) == pushed(*[1] * 1000)
+
+
+def test_a_close_at_exit_may_write_to_an_older_object_and_sets_the_status_if_it_fails():
+    code = """
+        @js.resource
+        class Log:
+            lines = 0
+            def __init__(self, parent): self.parent = parent
+            @js.method("(x: f32)")
+            def write(self, x): self.lines += 1
+            def close(self):
+                if self.parent is None:
+                    raise OSError(f"no room for {self.lines} line")
+                js.jit(lambda m: self.parent.write((m @ m @ m)[0, 0]))(jnp.eye(900))
+        class Owner:
+            def __del__(self): self.log.close()
+        owner = Owner()
+        owner.log = Log(Log(None))
+    """
+    with pytest.raises(AssertionError, match=r"(?s)^exit 1.*no room for 1 line") as caught:
+        run_python(code)
+    assert "Exception ignored" not in str(caught.value)

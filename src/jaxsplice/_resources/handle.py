@@ -137,6 +137,8 @@ class Handle(reachability.Holder):
 
     def close(self) -> None:
         """Frees the object, after the calls that are queued. Any later use is an error."""
+        if self._record is not None and self._record.closed:
+            return  # A __del__ may ask this late in the exit, when modules have been emptied.
         title = f"{type(self).__name__}.close"
         queue.require_top_level(title)
         record = self._find_record(title)

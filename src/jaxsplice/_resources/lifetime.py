@@ -107,9 +107,19 @@ def free(record: Record) -> None:
                 stack.callback(instance.destroy)
 
 
-def free_all() -> None:
-    """At exit, once every queue is empty: frees the objects, the newest first."""
-    _free_quietly(list(_records.values())[::-1])
+def free_all() -> list[Exception]:
+    """At exit, once every queue is empty: frees the objects, newest first. Gives what failed."""
+    failures = []
+    for record in list(_records.values())[::-1]:
+        try:
+            free(record)
+        except Exception as error:
+            failures.append(error)
+        try:
+            queue.finish()  # Its close() may have written to an object that is still to be freed.
+        except Exception as error:
+            failures.append(error)
+    return failures
 
 
 @functools.cache

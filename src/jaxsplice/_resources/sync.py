@@ -37,13 +37,14 @@ def sync() -> None:
 def _finish() -> None:
     try:
         failures = queue.finish_all()
-        lifetime.free_all()
+        failures += lifetime.free_all()
     finally:
         _runtime.close_interpreter()
     if failures:
         _runtime.fail_at_exit()
         print(
-            "jaxsplice: a method call or tap failed, and no js.sync() raised it:", file=sys.stderr
+            "jaxsplice: a method call, tap or close() failed, and no js.sync() raised it:",
+            file=sys.stderr,
         )
         for failure in failures:
             traceback.print_exception(failure)
