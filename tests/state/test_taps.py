@@ -1,7 +1,9 @@
 """Taps fire once, in order, and copy nothing but their values."""
 
 import re
+import threading
 import time
+import types
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +12,7 @@ import pytest
 from jax import lax
 
 import jaxsplice as js
+from jaxsplice._order import watchdog
 
 
 @pytest.mark.parametrize("how", [lambda f: f, jax.jit, js.jit], ids=["eager", "jax.jit", "js.jit"])
@@ -122,3 +125,22 @@ def test_nothing_is_copied(option, jit):
     assert copies(f) == copies(lambda x: use(make(x))) == 0
     jit(f)(x).block_until_ready()
     assert addresses[0] == addresses[1]
+
+
+@pytest.mark.parametrize("holder", [types.ModuleType("holder"), type("Holder", (), {})])
+def test_an_unready_array_is_found_on_a_module_or_class(holder):
+    inside, may_end, threads = threading.Event(), threading.Event(), []
+
+    def report(_):
+        threads.append(threading.get_ident())
+        inside.set()
+        may_end.wait(20)
+        return holder.latest
+
+    holder.latest = None
+    holder.latest = js.jit(lambda m: js.tap(report, m[0, 0], through=m @ m))(jnp.eye(200))
+    try:
+        inside.wait(20)
+        assert watchdog.report_if_stuck("tap(report)", *threads)
+    finally:
+        may_end.set()

@@ -63,18 +63,21 @@ def report_if_stuck(title: str, thread: int) -> bool:
 
 
 def _has_unready_array(frame: types.FrameType | None) -> bool:
-    """Searches outwards from the variables and globals that the thread's functions name."""
-    pending, seen = deque[object](), set[int]()
+    """Searches outwards from the variables, globals and attributes that the thread's code names."""
+    pending, seen, names = deque[object](), set[int](), set[str]()
     while frame is not None:
         pending += frame.f_locals.values()
         pending += (frame.f_globals.get(name) for name in frame.f_code.co_names)
+        names.update(frame.f_code.co_names)
         frame = frame.f_back
     while pending and len(seen) < _MOST_OBJECTS:
         value = pending.popleft()
-        if id(value) in seen or isinstance(value, types.ModuleType | types.FunctionType | type):
+        if id(value) in seen or isinstance(value, types.FunctionType):
             continue
         seen.add(id(value))
-        if not traces.is_concrete(value):
+        if isinstance(value, types.ModuleType | type):
+            pending += map(vars(value).get, names)
+        elif not traces.is_concrete(value):
             pending += gc.get_referents(value)
         elif backends.is_pending(value):
             return True
