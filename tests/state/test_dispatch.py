@@ -1,5 +1,6 @@
 """Programs keep their order between calls, and a call on one device waits for nothing."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from resources import library, pushed
+from support import FAILURE
 
 import jaxsplice as js
 
@@ -125,3 +127,20 @@ def test_js_jit_takes_a_step_that_updates_its_arguments():
     js.sync()
     np.testing.assert_array_equal(*kernels)
     assert losses[0] == losses[1] > 0
+
+
+def test_a_jitted_function_can_be_exported_and_deep_copied(jit):
+    double = jit(lambda x: 2 * x)
+    assert jax.export.export(double)(1.0).call(3.0) == copy.deepcopy(double)(3.0) == 6
+
+
+def test_a_transfer_guard_stops_only_the_users_transfers(jit):
+    seen, x = [], jnp.ones(1)
+    step = jit(lambda x: js.tap(seen.append, x))
+    step(x)
+    with jax.transfer_guard("disallow"):
+        step(x)
+        js.sync()
+        with pytest.raises(FAILURE, match="Disallowed host-to-device"):
+            step(np.ones(1, np.float32))
+    assert seen == [1, 1]

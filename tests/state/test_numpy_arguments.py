@@ -40,6 +40,18 @@ def tapped(x):
     return seen
 
 
+SEEN = []
+RECORD = jax.jit(lambda x: js.tap(SEEN.append, x))
+PRODUCT = js.jit(jnp.multiply)
+WITH_STATICS = js.jit(lambda first, x, last: x + 0, static_argnums=(0, 2))
+
+
+def tapped_under_vmap(x):
+    SEEN.clear()
+    jax.vmap(RECORD)(x)
+    return SEEN
+
+
 def stored(x):
     table = embedding.Table(x.shape[1])
     table.insert(np.arange(len(x)), x)
@@ -52,7 +64,12 @@ CALLS = {
     "vmap": lambda x: jax.vmap(lambda _: COPY(x))(jnp.arange(2)),
     "js.jit": js.jit(lambda x: x + 0),
     "js.jit in a tree": lambda x: js.jit(lambda *, tree: COPY(tree["x"]))(tree={"x": x}),
+    "js.jit with static arguments": lambda x: WITH_STATICS("a", x, last="b"),
+    "js.jit under vjp": lambda x: jax.vjp(lambda w: PRODUCT(w, x), jnp.ones(x.shape))[1](
+        jnp.ones(x.shape)
+    )[0],
     "tap": tapped,
+    "tap in jax.jit under vmap": tapped_under_vmap,
     "table": stored,
 }
 
@@ -77,3 +94,44 @@ def test_a_backward_pass_updates_the_ids_that_were_looked_up():
     pullback(1.0)
     table.step()
     np.testing.assert_allclose((before - table.lookup(np.arange(3)))[:, 0], [0, 64, 0], atol=1e-4)
+
+
+@jax.tree_util.register_pytree_node_class
+class Settings:
+    """Hashed by identity, and with more to it than its leaves."""
+
+    def __init__(self, table, scale=1):
+        self.table, self.scale = table, scale
+
+    def tree_flatten(self):
+        return (self.table,), None
+
+    @classmethod
+    def tree_unflatten(cls, _, leaves):
+        return cls(*leaves)
+
+
+@pytest.mark.parametrize(
+    ("options", "by_name"),
+    [
+        ({"static_argnums": 1}, False),
+        ({"static_argnums": 1}, True),
+        ({"static_argnums": [-1]}, False),
+        ({"static_argnames": "settings"}, False),
+        ({"static_argnames": ["settings"]}, True),
+    ],
+)
+def test_a_static_argument_is_not_rebuilt_with_the_arrays(options, by_name):
+    settings, seen = Settings(np.ones(1), scale=5), []
+    scaled = js.jit(lambda x, settings: (seen.append(settings), settings.scale * x)[1], **options)
+    for _ in range(2):
+        x = np.ones(1)
+        assert (scaled(x, settings=settings) if by_name else scaled(x, settings)) == 5
+    assert seen == [settings]
+
+
+def test_a_mask_is_refused_and_a_constant_is_not_repeated():
+    with pytest.raises(ValueError, match="masked arrays"):
+        PRODUCT(np.ma.array([1.0, 2.0], mask=[0, 1]), 1.0)
+    table = np.arange(9, dtype=np.float32)
+    assert len(jax.make_jaxpr(lambda x: PRODUCT(PRODUCT(x, table), table))(1.0).consts) == 1

@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 import jax
 from jax import Array
+from jax.extend.core.primitives import jit_p
 
 from jaxsplice._jax import effects
 from jaxsplice._jax.features import ORDER, Feature
@@ -24,10 +25,11 @@ ORDER.expect(_PROGRAM, "__call__", "ordered_effects", "_local_devices")
 
 _api = ORDER.find("jax._src.api_util:")
 _find_nan = ORDER.find("jax._src.api_util:maybe_recursive_nan_check")
+_FoundNan = ORDER.find("jax._src.api_util:InternalFloatingPointError")
 
 _TOKENS = "jax._src.dispatch:runtime_tokens"
 _tokens = ORDER.find(_TOKENS)
-for _name in ("current_tokens", "output_runtime_tokens", "block_until_ready"):
+for _name in ("current_tokens", "output_runtime_tokens", "get_token_input", "block_until_ready"):
     ORDER.find(f"{_TOKENS}.{_name}")
 ORDER.expect("jax._src.core:Token", "block_until_ready")
 
@@ -39,12 +41,14 @@ class Mark(Protocol):
     def block_until_ready(self) -> object: ...
 
 
-Launch = Callable[[], tuple[Sequence[Array], Mark]]
-"""Starts a program, and gives its results and its end."""
+Launch = Callable[[Sequence[object]], tuple[Sequence[Array], Mark]]
+"""Starts a program on its arguments, and gives its results and its end."""
 
 
 class Run(Protocol):
-    def __call__(self, devices: tuple[jax.Device, ...], launch: Launch, /) -> Sequence[Array]:
+    def __call__(
+        self, devices: tuple[jax.Device, ...], launch: Launch, args: Sequence[object], /
+    ) -> Sequence[Array]:
         """Launches a program in its turn, and gives its results."""
 
 
@@ -60,16 +64,18 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
         if rerun.active and (names := _writes.get(program)):
             raise cannot_rerun(names)
 
-        def launch() -> tuple[Sequence[Array], Mark]:
+        def launch(args: Sequence[object]) -> tuple[Sequence[Array], Mark]:
             others = dict(_tokens.output_runtime_tokens)
             try:
+                if jax.transfer_guard_host_to_device.value not in (None, "allow"):
+                    _make_tokens(program)
                 return start(program, *args), _tokens.current_tokens[effects.ORDERED]._buf
             finally:
                 _tokens.output_runtime_tokens = others
                 for effect in effects.TOKENS:
                     _tokens.current_tokens.pop(effect, None)
 
-        return run(tuple(program._local_devices), launch)
+        return run(tuple(program._local_devices), launch, args)
 
     def wait_for_all(tokens: object) -> None:
         try:
@@ -79,6 +85,13 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
 
     _Program.__call__ = start_in_turn
     type(_tokens).block_until_ready = wait_for_all
+
+
+def _make_tokens(program: Any) -> None:
+    """Makes a program's tokens ahead of it. That is a transfer, but not one to guard against."""
+    with jax.transfer_guard_host_to_device("allow"):
+        for effect in effects.TOKENS.intersection(program.ordered_effects):
+            _tokens.get_token_input(effect, program._local_devices)
 
 
 class _Rerun(threading.local):
@@ -107,6 +120,16 @@ def patch_nan_search() -> None:
         with rerun.set(True):
             return _find_nan(*args)
 
+    def run_jit(*args: Array, **params: Any) -> object:
+        """JAX 0.10 leaves a backward pass to look for its NaN in a way of its own."""
+        try:
+            return own_jit(*args, **params)
+        except _FoundNan as error:
+            closed = params["jaxpr"]
+            if effects.ORDERED not in closed.effects:
+                raise
+            return find_nan(error, jax.core.eval_jaxpr, (closed.jaxpr, closed.consts, *args), {})
+
     def make(program: object, *args: object, **kwargs: object) -> None:
         construct(program, *args, **kwargs)
         given = signature.bind(program, *args, **kwargs).arguments
@@ -117,6 +140,8 @@ def patch_nan_search() -> None:
     if not {"ordered_effects", "unordered_effects"} <= set(signature.parameters):
         raise TypeError("a program is made in an unknown way")
     _Program.__init__, _api.maybe_recursive_nan_check = make, find_nan
+    own_jit = jit_p.impl
+    jit_p.def_impl(run_jit)
 
 
 def cannot_rerun(names: str) -> FloatingPointError:

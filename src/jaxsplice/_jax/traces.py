@@ -12,7 +12,17 @@ at_top_level: Callable[[], bool] = TOP_LEVEL.find(
     "jax._src.core:trace_ctx.is_top_level", fallback=lambda: False
 )
 """Whether no transformation is tracing. If JAX cannot say, ops take the path that suits a trace."""
+_context = TOP_LEVEL.find("jax._src.core:trace_ctx", fallback=object())
+_Staging = TOP_LEVEL.find("jax._src.interpreters.partial_eval:DynamicJaxprTrace", fallback=())
 ORDER.lacks += TOP_LEVEL.lacks
+
+
+def is_staging() -> bool:
+    """Whether code is being traced into a program, and not run as it goes, as under eager vmap."""
+    trace = getattr(_context, "trace", None)
+    while trace is not None and not isinstance(trace, _Staging):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def is_concrete(value: object) -> TypeGuard[jax.Array]:

@@ -1,6 +1,8 @@
 """Copies the caller's NumPy arrays, which a program may otherwise read after its call returns."""
 
-from typing import TypeVar
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -8,6 +10,8 @@ import numpy as np
 from jaxsplice import _runtime
 
 T = TypeVar("T")
+
+_flatten = jax.tree_util.default_registry.flatten
 
 _ALIGNMENT = 64  # JAX uses an array with this alignment as it is, and copies any other again.
 _WORTH_ALIGNING = 1 << 16  # Bytes.
@@ -27,9 +31,52 @@ def snapshot(array: np.ndarray) -> np.ndarray:
 
 def snapshots(tree: T) -> T:
     """The same pytree, with a snapshot of each NumPy array."""
-    return jax.tree.map(lambda leaf: snapshot(leaf) if _is_users(leaf) else leaf, tree)
+    leaves, structure = _flatten(tree)
+    if not _runtime.any_borrowed(leaves):
+        return tree
+    return structure.unflatten([snapshot(leaf) if _is_users(leaf) else leaf for leaf in leaves])
 
 
 def _is_users(leaf: object) -> bool:
-    # JAX's own literals are NumPy arrays with a weak type, which a copy would lose.
-    return isinstance(leaf, np.ndarray) and not hasattr(leaf, "weak_type")
+    # A copy would lose the weak type of one of JAX's own literals, and a mask, which JAX refuses.
+    is_plain = isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray)
+    return is_plain and not hasattr(leaf, "weak_type")
+
+
+class StaticArguments:
+    """Those of a jitted function. They may be pytrees too, but must reach it as they are."""
+
+    def __init__(self, function: Callable[..., object], options: Mapping[str, Any]) -> None:
+        numbers, names = options.get("static_argnums"), options.get("static_argnames")
+        self._numbers, self._names = _as_set(numbers), _as_set(names)
+        # Given only one of the two options, JAX works out the other.
+        for number, name in _passed_either_way(function) if None in (numbers, names) else ():
+            if number in self._numbers or name in self._names:
+                self._numbers.add(number)
+                self._names.add(name)
+
+    def __bool__(self) -> bool:
+        return bool(self._numbers or self._names)
+
+    def snapshots_of_others(self, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """A call's arguments, with snapshots in those that are not static."""
+        numbers, names, count = self._numbers, self._names, len(args)
+        args = [
+            each if i in numbers or i - count in numbers else snapshots(each)
+            for i, each in enumerate(args)
+        ]
+        return args, {key: v if key in names else snapshots(v) for key, v in kwargs.items()}
+
+
+def _as_set(option: Iterable[object] | int | None) -> set[object]:
+    if isinstance(option, Iterable) and not isinstance(option, str):
+        return set(option)
+    return set() if option is None else {option}
+
+
+def _passed_either_way(function: Callable[..., object]) -> list[tuple[int, str]]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [(i, p.name) for i, p in enumerate(parameters) if p.kind is p.POSITIONAL_OR_KEYWORD]

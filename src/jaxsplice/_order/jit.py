@@ -9,13 +9,10 @@ from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 import jax
 
 from jaxsplice._jax.dispatch import rerun
-from jaxsplice._jax.traces import at_top_level
-from jaxsplice._order.borrowed import snapshots
+from jaxsplice._jax.traces import at_top_level, is_staging
+from jaxsplice._order.borrowed import StaticArguments, snapshots
 from jaxsplice._order.queue import current
 from jaxsplice._order.sealed import Sealed
-from jaxsplice._runtime import any_borrowed
-
-_flatten = jax.tree_util.default_registry.flatten
 
 P = ParamSpec("P")
 Rest = ParamSpec("Rest")
@@ -24,7 +21,7 @@ Instance = TypeVar("Instance")
 
 
 class Jitted(Generic[P, R]):
-    """What `js.jit` returns. Its other attributes, such as `lower`, are those of `jax.jit`."""
+    """What `js.jit` returns. Its other attributes, such as `eval_shape`, are those of `jax.jit`."""
 
     def __init__(self, function: Callable[P, R], options: Mapping[str, Any]) -> None:
         self._function, self._plain = function, jax.jit(function, **options)
@@ -32,15 +29,20 @@ class Jitted(Generic[P, R]):
         if "out_shardings" in options:
             options = {**options, "out_shardings": (options["out_shardings"], None)}
         self._program, self._placements = jax.jit(sealed, **options), sealed.placements
+        self._statics = StaticArguments(function, options) or None
         functools.update_wrapper(self, function, updated=())
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        if not at_top_level():
-            return self._plain(*args, **kwargs)
-        # Static arguments are hashable, and so hold no array.
-        if any_borrowed(_flatten((args, kwargs) if kwargs else args)[0]):
-            args, kwargs = snapshots((args, kwargs))
-        return self._start(*args, **kwargs)
+        at_top = at_top_level()
+        # A trace that is being compiled keeps one constant for each array, so it gets no copies.
+        if at_top or not is_staging():
+            if self._statics is not None:
+                args, kwargs = self._statics.snapshots_of_others(args, kwargs)
+            elif kwargs:
+                args, kwargs = snapshots((args, kwargs))
+            else:
+                args = snapshots(args)
+        return self._start(*args, **kwargs) if at_top else self._plain(*args, **kwargs)
 
     def _start(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs the program in its turn. No trace is active, and no argument can change."""
@@ -78,6 +80,16 @@ class Jitted(Generic[P, R]):
         if name.startswith("__") or name == "_plain":
             raise AttributeError(name)
         return getattr(self._plain, name)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+    # `jax.export` asks for these two on the class.
+    def trace(self, /, *args: object, **kwargs: object) -> jax.stages.Traced:
+        return self._plain.trace(*args, **kwargs)
+
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
+        return self._plain.lower(*args, **kwargs)
 
     def clear_cache(self) -> None:
         for program in (self._plain, self._program):

@@ -10,12 +10,14 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 
 import jax
+import numpy as np
 from jax import Array
 
 from jaxsplice._errors import Error
 from jaxsplice._jax import dispatch, traces
 from jaxsplice._jax.features import TOP_LEVEL
 from jaxsplice._order.barrier import Devices, barrier
+from jaxsplice._order.borrowed import snapshot
 
 
 def lane_of(devices: Devices) -> jax.Device | None:
@@ -112,12 +114,15 @@ def all_queues() -> list[Queue]:
         return _queues.copy()
 
 
-def run_in_turn(devices: Devices, launch: dispatch.Launch) -> Sequence[Array]:
+def run_in_turn(
+    devices: Devices, launch: dispatch.Launch, args: Sequence[object]
+) -> Sequence[Array]:
     """Starts a program of plain `jax.jit`. `js.jit` takes the same steps, on its quicker path."""
     queue, lane = current.queue, lane_of(devices)
+    args = [snapshot(each) if isinstance(each, np.ndarray) else each for each in args]
     queue.admit(lane)
     try:
-        results, done = launch()
+        results, done = launch(args)
         queue.lane = lane
         queue.running.append(done)
     except BaseException:
