@@ -328,7 +328,27 @@ def test_our_effect_does_not_pass_for_jaxs(tap_first):
     assert seen == [1]
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["plain", "jit"])
+def test_jaxs_own_callbacks_stay_in_a_scan_beside_a_tap():
+    seen = []
+
+    def step(x, _):
+        js.tap(seen.append, "tap")
+        io_callback(lambda: seen.append("bare"), None)
+        jax.jit(lambda: io_callback(lambda: seen.append("jit"), None))()
+        return 2 * x, None
+
+    assert jax.jit(jax.grad(lambda x: lax.scan(step, x, length=3)[0]))(1.0) == 8
+    jax.effects_barrier()
+    assert sorted(seen) == sorted(["tap", "bare", "jit"] * 3)
+
+
+def with_a_callback(f):
+    return lambda *args: (jax.debug.callback(lambda: None), f(*args))[1]
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: f, jax.jit, with_a_callback], ids=["plain", "jit", "callback"]
+)
 def test_pure_work_is_still_hoisted_out_of_a_scan_with_a_tap(wrap):
     seen = []
 
@@ -371,6 +391,28 @@ def test_looking_for_a_nan_repeats_nothing(Store, jit, inside):
                 step(x)
     js.sync()
     assert (store.peek(), seen) == (pushed(1, 1, 1), [1, 1, 1])
+
+
+def test_looking_for_a_nan_in_a_backward_pass_repeats_nothing():
+    store, marked = PythonStore(), jax.custom_vjp(lambda x: x)
+    marked.defvjp(lambda x: (x, None), lambda _, g: (store.push(1), jnp.log(-g))[1:])
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="in log"):
+        jax.grad(jax.jit(marked))(1.0)
+    assert store.peek() == pushed(1)
+
+
+def test_checkify_runs_a_loops_predicate_once_for_each_test(jit):
+    seen = []
+
+    def goes_on(i):
+        js.tap(seen.append, i)
+        checkify.check(i != 2, "reached two")
+        return i < 3
+
+    error, last = jit(checkify.checkify(lambda i: lax.while_loop(goes_on, lambda i: i + 1, i)))(0)
+    js.sync()
+    assert (last, seen) == (3, [0, 1, 2, 3])
+    assert "reached two" in error.get()
 
 
 def test_a_program_lowers_to_the_same_text_in_every_process():

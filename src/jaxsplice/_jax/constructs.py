@@ -44,6 +44,7 @@ def patch_constructs() -> None:
     _patch_lowering()
     _patch_batched_cond()
     _patch_batched_while()
+    _patch_checked_while()
 
 
 def _patch_tracing() -> None:
@@ -179,6 +180,25 @@ def _patch_batched_while() -> None:
         return jaxpr_as_fun(batched)(*operands), result_dims
 
     rules.batchers[while_p] = rule
+
+
+def _patch_checked_while() -> None:
+    """`checkify` runs a loop's predicate twice for each test: once more to find its errors."""
+    checks = ORDER.find("jax._src.checkify:error_checks")
+    check_jaxpr = ORDER.find("jax._src.checkify:checkify_jaxpr")
+    ORDER.require()
+    own = checks[while_p]
+
+    def rule(*args: object, **params: Any) -> object:
+        cond = params["cond_jaxpr"]
+        if ORDERED not in cond.effects:
+            return own(*args, **params)
+        count = len(cond.in_avals) + params["body_nconsts"]
+        *context, error, enabled = args[: len(args) - count]  # JAX 0.10 passes no context.
+        operands = args[len(args) - count :]
+        return check_jaxpr(*context, _with_carried_predicate(params), enabled, error, *operands)
+
+    checks[while_p] = rule
 
 
 def _with_carried_predicate(params: Mapping[str, Any]) -> ClosedJaxpr:

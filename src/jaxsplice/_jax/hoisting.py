@@ -21,6 +21,11 @@ from jaxsplice._jax.features import ORDER
 _loops = ORDER.find("jax._src.lax.control_flow.loops:")
 _hoist = ORDER.find("jax._src.lax.control_flow.loops:_scan_known_hoisting")
 ORDER.expect("jax._src.interpreters.partial_eval:JaxprTrace", "instantiate_const", "new_const")
+# The effects of references, which name an operand by a position that the disguise would change.
+_TIED_TO_OPERANDS = (
+    ORDER.find("jax._src.effects:JaxprInputEffect"),
+    ORDER.find("jax._src.core:InternalMutableArrayEffect"),
+)
 
 
 def patch_hoisting() -> None:
@@ -32,7 +37,7 @@ def patch_hoisting() -> None:
     def hoist(body: ClosedJaxpr, constants: Sequence[Array], residuals: int, *rest: int) -> object:
         if effects.ORDERED not in body.effects:
             return _hoist(body, constants, residuals, *rest)
-        if effects.foreign(body.effects):  # It may be tied to an operand, as a reference's is.
+        if any(isinstance(each, _TIED_TO_OPERANDS) for each in body.effects):
             return body, constants, [False] * residuals, []
         inside, *outside = _hoist(_rewritten(body, _pinned), constants, residuals, *rest)
         return _rewritten(inside, _unpinned), *outside
@@ -42,12 +47,12 @@ def patch_hoisting() -> None:
 
 
 def _rewritten(closed: ClosedJaxpr, change: Callable[[JaxprEqn], JaxprEqn]) -> ClosedJaxpr:
-    """Changes each equation that has our effect. It looks inside a jit, which JAX can split."""
+    """Changes each equation that has effects. It splits a jit that has ours, as JAX can."""
 
     def visit(eqn: JaxprEqn) -> JaxprEqn:
-        if effects.ORDERED not in eqn.effects:
+        if not eqn.effects:
             return eqn
-        if eqn.primitive is not jit_p:
+        if eqn.primitive is not jit_p or effects.ORDERED not in eqn.effects:
             return change(eqn)
         return eqn.replace(params={**eqn.params, "jaxpr": _rewritten(eqn.params["jaxpr"], change)})
 
@@ -61,8 +66,9 @@ class _Pinned:
 
 _pinned_p = Primitive("jaxsplice_pinned")
 _pinned_p.multiple_results = True
+# Our tokens keep it even if its own effects would not, as an unordered callback's would not.
 _pinned_p.def_effectful_abstract_eval(
-    lambda *_, pinned: ([var.aval for var in pinned.eqn.outvars], pinned.eqn.effects)
+    lambda *_, pinned: ([v.aval for v in pinned.eqn.outvars], pinned.eqn.effects | effects.TOKENS)
 )
 
 
