@@ -27,6 +27,7 @@ nav:
   - tutorial.md
   - signatures.md
   - native.md
+  - speed.md
   - host.md
   - derivatives.md
   - resources.md

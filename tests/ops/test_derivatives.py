@@ -241,7 +241,7 @@ def test_only_the_linear_arguments_have_derivatives():
 
 
 def test_a_shared_operand_does_not_build_a_cotangent_for_every_item(monkeypatch):
-    monkeypatch.setattr("jaxsplice._core.sums._CHUNK_BYTES", 4 * 30 * 30 * 7)
+    monkeypatch.setattr("jaxsplice._core.sums.CHUNK_BYTES", 4 * 30 * 30 * 7)
     op = js.host("(a: T[m, n], x: T[..., n]) -> T[..., m]")(lambda a, x: x @ a.T)
     outer = js.host("(g: T[m], x: T[n]) -> T[m, n]")(np.outer)
     op.defvjp(lambda a, x: (op(a, x), (a, x)), lambda s, g: (outer(g, s[1]), g @ s[0]))
@@ -296,3 +296,21 @@ def test_an_unbatched_call_under_vmap_writes_its_gradient_once():
     store = PythonStore()
     jax.grad(lambda w: jax.vmap(lambda s: s * store.lookup(1, w))(X).sum())(1.0)
     np.testing.assert_allclose(store.unwrap().rows[1], -0.1 * X.sum(), rtol=1e-6)
+
+
+def test_rules_run_once_for_each_call_and_may_be_replaced():
+    double, inner = (js.host("(x: f32) -> f32")(lambda x: 2 * x) for _ in range(2))
+    runs = []
+    double.defvjp(lambda x: (runs.append("fwd"), (double(x), None))[1], lambda _, g: (inner(g),))
+
+    def chain(x):
+        for _ in range(20):
+            x = double(x)
+        return x
+
+    assert jax.jit(jax.grad(chain))(1.0) == 2**20
+    assert len(runs) <= 23
+    second = jax.grad(lambda x: jax.grad(lambda x: double(x) ** 2)(x))
+    assert second(1.0) == 8
+    inner.defjvp(lambda xs, dxs: (inner(*xs), 5 * dxs[0]))  # Another op's rule, and a wrong one.
+    assert second(1.0) == 20

@@ -159,3 +159,12 @@ def test_rules_run_under_the_x64_setting_of_the_call(reference):
             return [each.astype("float32") for each in found]
 
     _assert_same(jax.jit(lambda x: local(wave, x))(X), [np.cos(X) * X, np.cos(X) * X, np.cos(X[0])])
+
+
+def test_a_backward_kernel_that_clips_is_differentiated_by_its_own_vjp():
+    clip = js.host("clip(g: f32) -> f32")(lambda g: np.clip(g, -1, 1))
+    clip.defvjp(lambda g: (clip(g), g), lambda g, c: (c * (abs(g) < 1),))
+    same = js.host("same(x: f32) -> f32")(lambda x: x)
+    same.defvjp(lambda x: (same(x), None), lambda _, g: (clip(g),))
+    mixed = jax.grad(lambda w: jax.grad(lambda x: w * same(x))(0.5))
+    assert (mixed(0.5), mixed(3.0)) == (1, 0)

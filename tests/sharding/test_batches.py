@@ -199,7 +199,7 @@ def test_explicit_shardings_must_agree(spec, message):
 @kinds
 @pytest.mark.parametrize("in_context", [False, True])
 def test_cotangents_summed_in_chunks_stay_sharded(kind, in_context, monkeypatch):
-    monkeypatch.setattr(sums, "_CHUNK_BYTES", 200)
+    monkeypatch.setattr(sums, "CHUNK_BYTES", 200)
     mesh = make_mesh(kind, x=4)
     a, x = random(3, 2), random(28, 2)
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():

@@ -62,6 +62,7 @@ CALLS = {
     "op": COPY,
     "read-only view": lambda x: COPY(read_only(x)),
     "vmap": lambda x: jax.vmap(lambda _: COPY(x))(jnp.arange(2)),
+    "mapped by vmap": jax.vmap(COPY),
     "js.jit": js.jit(lambda x: x + 0),
     "js.jit in a tree": lambda x: js.jit(lambda *, tree: COPY(tree["x"]))(tree={"x": x}),
     "js.jit with static arguments": lambda x: WITH_STATICS("a", x, last="b"),

@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from jax import Array
 from jax.extend.mlir import ir
 
@@ -17,6 +18,7 @@ from jaxsplice._errors import Error
 from jaxsplice._jax import dispatch, effects, mlir
 from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops import linearity, placement, platforms, user_rules
+from jaxsplice._order.borrowed import snapshot
 
 # The ops whose batching rule is being applied. Inside its rule, an op batches in the default way.
 _expanding: contextvars.ContextVar[frozenset[int]] = contextvars.ContextVar(
@@ -48,7 +50,9 @@ class Call(Spec):
             if self.results:
                 raise dispatch.cannot_rerun(self.title)
             return []
-        return self.definition.run_eagerly(self, levels, operands)
+        # Under an eager vmap, these may still be the caller's NumPy arrays.
+        own = [snapshot(each) if isinstance(each, np.ndarray) else each for each in operands]
+        return self.definition.run_eagerly(self, levels, own)
 
     def lower(
         self, context: mlir.Context, levels: Sequence[Levels], emit: Emit

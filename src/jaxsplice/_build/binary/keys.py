@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 from jaxsplice._build import flags
 from jaxsplice._build.cache.store import fingerprint
-from jaxsplice._build.request import Request
+from jaxsplice._build.request import Math, Request
 
 
 @dataclass(frozen=True)
@@ -39,11 +39,11 @@ def key_of(request: Request, own_files: Sequence[str]) -> str:
         request.declared.texts,
         request.declared.types,
         list(flags.without_folders(request.flags)),
-        request.math.value,
         request.parallel,
         [path.suffix for path in request.sources],
         [os.path.basename(library) for library in request.libraries],
         own_files,
+        *([] if request.math is Math.VECTOR else [request.math.value]),
     )
 
 

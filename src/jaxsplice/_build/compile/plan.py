@@ -105,14 +105,13 @@ def _main_unit(request: Request, compiler: Compiler, found: Found, target: Seque
         around = glue.for_sizes(request.declared, request.sized)
     else:
         around = glue.for_cpu(request.declared, with_prototypes=elsewhere)
-    ours = [*_COMMON, *_CXX, *math.for_kernels(request.math), *target, *beside]
+    ours = [*_COMMON, *_CXX, *math.for_kernels(request.math, compiler), *target, *beside]
     return Unit(
         request.declared.title,
         compiler,
         Wrapped(around, source),
         (*ours, *search_flags(request, found), *request.flags),
         functools.partial(explain, request, compiler),
-        tuning=math.tuning(request.math),
     )
 
 

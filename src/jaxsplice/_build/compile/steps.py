@@ -13,7 +13,6 @@ from jaxsplice._build.cache.store import Product, Read, cached
 from jaxsplice._build.compile import macros, trial
 from jaxsplice._build.compile.glue import INITIALIZERS, Glue
 from jaxsplice._build.compile.headers import own_headers
-from jaxsplice._build.compile.math import Tuning
 from jaxsplice._build.compile.toolchain import Compiler
 from jaxsplice._build.flags import PATH_OPTIONS, values
 from jaxsplice._build.source import Source, read_source, string_literal
@@ -70,23 +69,19 @@ class Unit:
     explain: Explain
     lists_files: bool = True  # Whether the compiler can say which files it read.
     maps_paths: bool = True  # Whether it can keep our temporary folder out of its output.
-    tuning: Tuning | None = None
 
     @property
     def recipe(self) -> list[object]:
         code: object = self.code
         if isinstance(code, Wrapped):
             code = [dataclasses.astuple(code.glue), code.source.text, code.source.path]
-        flags = [_anchored(self.flags), self.tuning and dataclasses.astuple(self.tuning)]
-        return [self.compiler.identity, system.this_cpu().identity, code, *flags]
+        return [self.compiler.identity, system.this_cpu().identity, code, _anchored(self.flags)]
 
     def run(self, output: Path, arguments: Sequence[str]) -> Read:
         """Compiles, and returns the files that the result depends on."""
         folder = output.parent
         rule = folder / "dependencies.d"
         options = [*self.flags]
-        if self.tuning:  # Only now, as telling the compiler's family starts a process.
-            options[:0] = self.tuning.clang if self.compiler.is_clang() else self.tuning.gcc
         if self.lists_files:
             options += ["-MD", "-MF", str(rule)]
         if self.maps_paths:

@@ -31,6 +31,13 @@ class Language(enum.Enum):
     FORTRAN = "FC"
 
 
+class Family(enum.Enum):
+    """The compilers that have options of their own."""
+
+    CLANG = "clang"
+    GCC = "gcc"
+
+
 _CANDIDATES = {
     Language.CXX: ("c++", "g++", "clang++"),
     Language.FORTRAN: ("gfortran",),
@@ -68,6 +75,13 @@ class Compiler:
         return [os.path.realpath(path) for path in found if path]
 
     @property
+    def family(self) -> Family | None:
+        """What its files' names say, as asking would start a process. A wrapper's may not say."""
+        names = " ".join(map(os.path.basename, self.programs))
+        names = names if re.search(r"clang|g\+\+", names) else self.name
+        return Family.CLANG if "clang" in names else Family.GCC if "g++" in names else None
+
+    @property
     def identity(self) -> list[object]:
         """A part of a recipe that changes when the compiler does."""
         programs = self.programs
@@ -85,9 +99,6 @@ class Compiler:
         command = [*self.command, *choices, "-E", "-Wp,-v", "-x", "c++", os.devnull]
         printed = run(command, **dict.fromkeys(_HEADER_PATHS, "")).stdout
         return re.findall(r"^ (/.*)", printed, re.MULTILINE)
-
-    def is_clang(self) -> bool:
-        return "clang" in self.ask("--version")
 
     def ask(self, option: str) -> str:
         """What the compiler prints for an option such as --version, or nothing if it fails."""

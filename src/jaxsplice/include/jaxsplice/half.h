@@ -10,20 +10,27 @@ namespace detail {
 // The conversions round to the nearest even value. They select rather than branch, so that loops
 // over them vectorise, and pass through no subnormal float, which XLA's threads flush to zero.
 struct Ieee16 {
+  // Read as if it were normal, a subnormal half is too large by 2^-14 less itself. Correcting a
+  // normal one would make it larger, so the smaller of the two is right for both.
   JS_INLINE static float widen(uint16_t half) {
-    const uint32_t magnitude = half & 0x7fffu;
-    const uint32_t normal = (magnitude << 13) + ((magnitude >= 0x7c00u ? 224u : 112u) << 23);
-    const uint32_t tiny = bit_cast<uint32_t>(static_cast<int32_t>(magnitude) * 0x1p-24f);
-    return bit_cast<float>((magnitude < 0x400u ? tiny : normal) | (half & 0x8000u) << 16);
+    const uint32_t bits = static_cast<uint32_t>(static_cast<int16_t>(half)) << 13;
+    const float large = bit_cast<float>((bits & 0x0fffe000u) | 0x70000000u);
+    const uint32_t normal = bit_cast<uint32_t>(large * 0x1p-112f);
+    const uint32_t tiny = bit_cast<uint32_t>(large * 0x1p-111f - 0x1p-14f);
+    const uint32_t magnitude = tiny < normal ? tiny : normal;
+    return bit_cast<float>(magnitude | (bits & 0x80000000u));
   }
+  // Adding a number 2^13 times as large rounds the fraction into the low bits of the sum. That
+  // number's own low bits take the difference of the two biases off the exponent.
   JS_INLINE static uint16_t narrow(float value) {
     const uint32_t bits = bit_cast<uint32_t>(value), magnitude = bits & 0x7fffffffu;
-    const uint32_t normal = (magnitude - (112u << 23) + 0xfffu + (magnitude >> 13 & 1)) >> 13;
-    // The last place of 0.5f is worth 2^-24, the spacing of subnormal halves.
-    const uint32_t tiny = bit_cast<uint32_t>(bit_cast<float>(magnitude) + 0.5f) - (126u << 23);
-    const uint32_t huge = magnitude > 0x7f800000u ? 0x7e00u : 0x7c00u;
-    const uint32_t finite = magnitude < (113u << 23) ? tiny : normal;
-    return static_cast<uint16_t>((magnitude >= (143u << 23) ? huge : finite) | (bits >> 31) << 15);
+    const uint32_t bounded = magnitude < (143u << 23) ? magnitude : 143u << 23;
+    const uint32_t exponent = (bounded > (113u << 23) ? bounded : 113u << 23) & 0x7f800000u;
+    const float larger = bit_cast<float>(exponent + (13u << 23) + (-(113u << 10) & 0xffffu));
+    const uint32_t rounded =
+        bit_cast<uint32_t>(bit_cast<float>(bounded) + larger) + (exponent >> 13);
+    const uint32_t unsigned_half = magnitude > 0x7f800000u ? 0x7e00u : rounded;
+    return static_cast<uint16_t>(unsigned_half | (bits >> 16 & 0x8000u));
   }
 };
 

@@ -8,6 +8,13 @@
 #include "math/functions.h"
 #include "parameters.h"
 
+// GCC keeps to half of an AVX-512 register unless asked. A long loop of scalars gains from it all.
+#if defined(JS_WIDE_LANES) && defined(__AVX512F__) && !defined(__clang__)
+#define JS_LANE_WIDTH __attribute__((target("prefer-vector-width=512")))
+#else
+#define JS_LANE_WIDTH
+#endif
+
 namespace js::detail {
 
 struct UsesContext {
@@ -81,8 +88,8 @@ __attribute__((noinline)) void each_item(const JsCall& call, int64_t& done,
 // The loop for scalars, which vectorises. A pragma would do too, but would also promise that the
 // kernel has no state, which may be false.
 template <class Callee, class... Params>
-__attribute__((noinline, flatten)) void each_lane(int64_t count, int64_t& done,
-                                                  typename Params::Lane... lanes) {
+JS_LANE_WIDTH __attribute__((noinline, flatten)) void each_lane(int64_t count, int64_t& done,
+                                                                typename Params::Lane... lanes) {
   detail::visit_lanes<Callee, Params...>(count, done, lanes...);
 }
 
