@@ -46,10 +46,10 @@ template <class T> void outer(js::In<T, 1> g, js::In<T, 1> x, js::Out<T, 2> a) {
   for (int64_t i = 0; i < g.size(); ++i)
     for (int64_t j = 0; j < x.size(); ++j) a(i, j) = g(i) * x(j);
 }
-template <class T> void rms_norm(js::In<T, 1> x, double eps, js::Out<T, 1> y) {
-  T sum = 0;
-  for (int64_t i = 0; i < x.size(); ++i) sum += x(i) * x(i);
-  const T scale = 1 / std::sqrt(sum / x.size() + T(eps));
+void rms_norm(js::In<float, 1> x, double eps, js::Out<float, 1> y) {
+  float sum = 0;
+  for (float value : x) sum += value * value;
+  const float scale = 1 / std::sqrt(sum / x.size() + eps);
   for (int64_t i = 0; i < x.size(); ++i) y(i) = x(i) * scale;
 }
 """
@@ -58,7 +58,7 @@ ARRAY_SIGNATURES = (
     "matvec(a: T[m, n], x: T[n]) -> T[m]",
     "matvecs(a: T[..., m, n], x: T[..., n]) -> T[..., m]",
     "outer(g: T[m], x: T[n]) -> T[m, n]",
-    "rms_norm(x: T[n], *, eps: float = 1e-6) -> T[n]",
+    "rms_norm(x: f32[n], *, eps: float = 1e-6) -> f32[n]",
 )
 UNEVEN = """
 void walk(int32_t steps, float& y) {

@@ -12,7 +12,10 @@ Context::Context(Xla xla) : xla_(xla) {
     return jaxsplice::parallel_for(of(self).xla_, count, grain, body, closure);
   };
   threads = [](JsContext* self) { return of(self).xla_.threads(); };
-  scratch = [](JsContext*, size_t bytes) { return scratch::take(bytes); };
+  scratch = [](JsContext* self, size_t bytes) {
+    if (!of(self).took_scratch()) of(self).took_scratch_.store(true, std::memory_order_relaxed);
+    return scratch::take(bytes);
+  };
   scratch_mark = [](JsContext*) { return scratch::mark(); };
   scratch_release = [](JsContext*, size_t mark) { scratch::release(mark); };
   device = [](JsContext* self) { return of(self).xla_.device(); };

@@ -16,6 +16,7 @@ class Context : public JsContext {
 
   static Context& of(JsContext* context) { return *static_cast<Context*>(context); }
   const Xla& xla() const { return xla_; }
+  bool took_scratch() const { return took_scratch_.load(std::memory_order_relaxed); }
   // What the kernel reported. Call these once every thread has left the kernel.
   std::string failure() const;
   [[noreturn]] void throw_failure() const;
@@ -24,7 +25,7 @@ class Context : public JsContext {
   static void record(JsContext* context, const char* type, const char* message);
 
   Xla xla_;
-  std::atomic<bool> failed_{false};
+  std::atomic<bool> failed_{false}, took_scratch_{false};
   std::string failure_;
 };
 

@@ -10,7 +10,7 @@ namespace jaxsplice {
 namespace {
 
 // XLA gives an in-place result its argument's buffer, but does not promise to.
-void fill_in_place_results(const Call& call, const Layout& layout) {
+__attribute__((noinline)) void fill_in_place_results(const Call& call, const Layout& layout) {
   for (size_t i = 0; i < layout.results.size(); ++i) {
     const ArraySpec& spec = layout.results[i];
     if (spec.in_place < 0) continue;
@@ -18,6 +18,16 @@ void fill_in_place_results(const Call& call, const Layout& layout) {
     const int64_t bytes = product(to.dims, to.dims + to.rank) * spec.itemsize;
     if (from.data != to.data && bytes > 0) std::memcpy(to.data, from.data, bytes);
   }
+}
+
+__attribute__((noinline)) void run_method(Call call) {
+  const Kernel& kernel = *call.site.kernel;
+  ObjectId id;
+  std::memcpy(id.data(), call.arguments[kernel.layout.arguments.size()]->data, sizeof id);
+  const ObjectLock object(id, call.site.object_type, kernel.layout.access);
+  call.self = object.self();
+  call.writes = object.writes();
+  kernel.run(call);
 }
 
 // The allocator maps a block this large afresh for each call, and its page faults then cost more
@@ -58,17 +68,12 @@ XLA_FFI_Error* report_exception(const Xla& xla) noexcept {
   }
 }
 
-void run_on_host(Call call) {
+void run_on_host(const Call& call) {
   const Kernel& kernel = *call.site.kernel;
   const Layout& layout = kernel.layout;
   if (layout.in_place) fill_in_place_results(call, layout);
   if (layout.access == Access::kNone) return kernel.run(call);
-  ObjectId id;
-  std::memcpy(id.data(), call.arguments[layout.arguments.size()]->data, sizeof id);
-  const ObjectLock object(id, call.site.object_type, layout.access);
-  call.self = object.self();
-  call.writes = object.writes();
-  kernel.run(call);
+  run_method(call);
 }
 
 XLA_FFI_Error* instantiate_cpu(XLA_FFI_CallFrame* frame) noexcept {
@@ -96,9 +101,9 @@ XLA_FFI_Error* execute_cpu(XLA_FFI_CallFrame* frame) noexcept {
   args.stage = XLA_FFI_ExecutionStage_INSTANTIATE;
   args.type_id = &site_type_id;
   if (XLA_FFI_Error* error = frame->api->XLA_FFI_State_Get(&args)) return error;
-  Call call{*static_cast<const Site*>(args.state), Xla(frame),
-            reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
-            reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)};
+  const Call call{*static_cast<const Site*>(args.state), Xla(frame),
+                  reinterpret_cast<XLA_FFI_Buffer**>(frame->args.args),
+                  reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)};
   if (call.site.may_have_large_results.load(std::memory_order_relaxed)) prepare_large_results(call);
   try {
     run_on_host(call);

@@ -14,7 +14,7 @@ XLA_FFI_Error* instantiate_cpu(XLA_FFI_CallFrame* frame) noexcept;
 XLA_FFI_Error* execute_cpu(XLA_FFI_CallFrame* frame) noexcept;
 
 // Runs a call whose buffers are in host memory, holding its object if it has one. Throws Failure.
-void run_on_host(Call call);
+void run_on_host(const Call& call);
 
 // The exception being handled, as an error that names the op. One that escaped would crash XLA.
 XLA_FFI_Error* report_exception(const Xla& xla) noexcept;

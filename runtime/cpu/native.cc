@@ -46,6 +46,8 @@ bool has_large_items(const Batch& batch) {
   return elements >= kLargeItem;
 }
 
+}  // namespace
+
 // How a site's batch is walked. Its shapes never change, so its first call works this out.
 struct Plan {
   explicit Plan(const Call& call) : batch(call) {
@@ -64,6 +66,8 @@ struct Plan {
   int64_t units = 0;  // Items, unless the sums or the tiles say otherwise.
   std::optional<Schedule> schedule;
 };
+
+namespace {
 
 class PlannedSite : public SiteState {
  public:
@@ -109,12 +113,13 @@ class NativeKernel::Range {
 
   bool operator()(const JsArray* arrays, int64_t count) {
     JsCall items{&context_, arrays, call_.site.statics.data(), count, call_.self, kernel_.data_};
-    const scratch::Scope scope;
     const int status = kernel_.function_(&items);
     if (status != 0) note_failure(status, count);
     first_ += count;
     return status == 0;
   }
+
+  bool took_scratch() const { return context_.took_scratch(); }
 
  private:
   __attribute__((cold, noinline)) void note_failure(int status, int64_t count) const {
@@ -142,29 +147,40 @@ std::unique_ptr<SiteState> NativeKernel::new_site_state() const {
 void NativeKernel::run(const Call& call) const {
   Plan& plan = static_cast<PlannedSite&>(*call.site.state).plan(call);
   if (plan.units == 0) return;
-  FirstFailure failure;
-  const auto from = [&](int64_t item) { return Range(*this, call, plan.batch, failure, item); };
-  const auto cover = [&](auto work) {
-    const auto lock = hold(lock_);
-    const bool in_order = lock_ || layout.access == Access::kWrite;
-    if (!(in_order ? work(0, plan.units) : plan.schedule->run(call.xla, work))) failure.raise();
-  };
+  if (plan.sums || plan.tiles) return run_in_blocks(call, plan);
+  cover(call, plan, [&](int64_t begin, int64_t end, FirstFailure& failure) {
+    // Tiles and sums have a scratch::Scope. Here one would be a tenth of a small call's time.
+    Range range(*this, call, plan.batch, failure, begin);
+    const bool ok = plan.batch.for_runs(call, begin, end, range);
+    if (range.took_scratch()) scratch::release(0);
+    return ok;
+  });
+}
+
+void NativeKernel::run_in_blocks(const Call& call, Plan& plan) const {
   if (plan.sums) {
     const Sums::Totals totals(*plan.sums, call);
-    cover([&](int64_t begin, int64_t end) {
-      return totals.for_runs(begin, end, from(plan.sums->first_item(begin)));
+    cover(call, plan, [&](int64_t begin, int64_t end, FirstFailure& failure) {
+      const int64_t first = plan.sums->first_item(begin);
+      return totals.for_runs(begin, end, Range(*this, call, plan.batch, failure, first));
     });
     totals.finish();
-  } else if (plan.tiles) {
-    const Tiles::Shared shared(*plan.tiles, call);
-    cover([&](int64_t begin, int64_t end) {
-      return plan.tiles->for_runs(call, shared, begin, end, from(begin));
-    });
   } else {
-    cover([&](int64_t begin, int64_t end) {
-      return plan.batch.for_runs(call, begin, end, from(begin));
+    const Tiles::Shared shared(*plan.tiles, call);
+    cover(call, plan, [&](int64_t begin, int64_t end, FirstFailure& failure) {
+      Range range(*this, call, plan.batch, failure, begin);
+      return plan.tiles->for_runs(call, shared, begin, end, range);
     });
   }
+}
+
+template <class Work>
+void NativeKernel::cover(const Call& call, Plan& plan, const Work& work) const {
+  FirstFailure failure;
+  auto range = [&](int64_t begin, int64_t end) { return work(begin, end, failure); };
+  const auto lock = hold(lock_);
+  const bool in_order = plan.units == 1 || lock_ || layout.access == Access::kWrite;
+  if (!(in_order ? range(0, plan.units) : plan.schedule->run(call.xla, range))) failure.raise();
 }
 
 void* invoke(JsKernel function, const Statics& statics, void* self, const std::string& lock_name) {

@@ -11,6 +11,8 @@ namespace jaxsplice {
 // The lock that kernels with this name share, or null if the name is empty.
 std::mutex* named_lock(const std::string& name);
 
+struct Plan;
+
 class NativeKernel : public Kernel {
  public:
   // Kernels with the same non-empty `lock_name` never run at the same time.
@@ -20,6 +22,11 @@ class NativeKernel : public Kernel {
 
  private:
   class Range;
+
+  __attribute__((noinline)) void run_in_blocks(const Call& call, Plan& plan) const;
+  // Has `work` run all of the plan's units, and throws the first failure.
+  template <class Work>
+  void cover(const Call& call, Plan& plan, const Work& work) const;
 
   JsKernel function_;
   void* data_;

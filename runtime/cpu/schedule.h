@@ -17,7 +17,7 @@ class Schedule {
   // Covers the units with calls of `work(begin, end)`, and says whether all returned true.
   template <class Work>
   bool run(const Xla& xla, Work& work) {
-    if (units_ == 1 || skips_timing()) return work(0, units_);
+    if (skips_timing()) return work(0, units_);
     const JsRange range = [](void* closure, int64_t begin, int64_t end) -> int {
       try {
         return !(*static_cast<Work*>(closure))(begin, end);

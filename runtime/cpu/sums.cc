@@ -3,6 +3,8 @@
 #include <cstring>
 #include <new>
 
+#include "os/os.h"
+
 namespace jaxsplice {
 namespace {
 
@@ -11,7 +13,7 @@ constexpr int64_t kTotalsBytes = 4 << 20;
 constexpr int64_t kFewestUnits = 4, kMostUnits = 64;
 
 template <class Real>
-void add(char* total, const char* terms, int64_t bytes) {
+JS_ALSO_WIDE void add(char* total, const char* terms, int64_t bytes) {
   Real* __restrict to = reinterpret_cast<Real*>(total);
   const Real* __restrict from = reinterpret_cast<const Real*>(terms);
 #pragma GCC unroll 4

@@ -3,17 +3,20 @@
 #include <cstring>
 #include <new>
 
+#include "os/os.h"
+
 namespace jaxsplice {
 namespace {
 
-constexpr int64_t kScalarItems = 4096;      // A tile of them stays in the first-level cache.
+constexpr int64_t kScalarItems = 2048;      // A tile of them stays in the first-level cache.
 constexpr int64_t kLongRun = 256;           // From here on, calls cost less than copies.
 constexpr int64_t kBlockBytes = 256 << 10;  // With `...`, the copies stay in the second level.
 constexpr int64_t kVectorBytes = 16;
 
 // Fills each line with one number. It writes whole vectors, and the next line covers the excess.
 template <class Number>
-void repeat(const char* origin, const int64_t* starts, int64_t lines, int64_t length, char* copy) {
+void repeat_any(const char* origin, const int64_t* starts, int64_t lines, int64_t length,
+                char* copy) {
   typedef Number Vector __attribute__((vector_size(kVectorBytes)));
   const int64_t bytes = length * sizeof(Number);
   for (int64_t line = 0; line < lines; ++line, copy += bytes) {
@@ -25,6 +28,26 @@ void repeat(const char* origin, const int64_t* starts, int64_t lines, int64_t le
       std::memcpy(copy + at, &values, kVectorBytes);
     }
   }
+}
+
+// The commonest case, with a length that lets the compiler shuffle whole vectors.
+template <int kLength, class Number>
+JS_ALSO_WIDE void repeat_each(const Number* __restrict origin, int64_t lines,
+                              Number* __restrict copy) {
+  for (int64_t line = 0; line < lines; ++line) {
+    for (int i = 0; i < kLength; ++i) copy[line * kLength + i] = origin[line];
+  }
+}
+
+template <class Number>
+void repeat(const char* origin, const int64_t* starts, int64_t lines, int64_t length, char* copy) {
+  const auto from = reinterpret_cast<const Number*>(origin);
+  const auto to = reinterpret_cast<Number*>(copy);
+  const bool in_turn = starts[lines - 1] == (lines - 1) * int64_t{sizeof(Number)};
+  if (in_turn && length == 2) return repeat_each<2>(from, lines, to);
+  if (in_turn && length == 3) return repeat_each<3>(from, lines, to);
+  if (in_turn && length == 4) return repeat_each<4>(from, lines, to);
+  repeat_any<Number>(origin, starts, lines, length, copy);
 }
 
 }  // namespace
@@ -56,7 +79,9 @@ Tiles::Tiles(const Call& call, int64_t most_items, int64_t span)
   int64_t row = 1;
   while (row * sizes[depth_] < span && row * sizes[depth_] <= most_items) row *= sizes[depth_++];
   sheet_ = row * sizes[depth_];
-  tile_ = std::min(most_items / row * row, sheet_);
+  // A multiple of 16 rows keeps every tile as aligned as the first.
+  const int64_t rows = most_items / row;
+  tile_ = std::min((rows < 16 ? rows : rows / 16 * 16) * row, sheet_);
   for (const Layout::Array& array : call.site.kernel->layout.arrays) {
     arrays_.push_back(describe(arrays_.size(), array.spec));
   }

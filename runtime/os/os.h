@@ -4,6 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 
+// Builds a function for wider vectors too, where the system's loader can choose between the two.
+// It does that before a sanitizer has started.
+#if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && \
+    !defined(__SANITIZE_THREAD__) && !defined(__SANITIZE_ADDRESS__)
+#define JS_ALSO_WIDE __attribute__((target_clones("avx2", "default")))
+#else
+#define JS_ALSO_WIDE
+#endif
+
 namespace jaxsplice::os {
 
 // A monotonic clock that is good to a few milliseconds, and takes a few nanoseconds to read.

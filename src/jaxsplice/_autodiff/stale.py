@@ -97,10 +97,6 @@ class _Watch(Function):
         return (self.tangent,)
 
     @property
-    def x64(self) -> bool:
-        return self.call.x64
-
-    @property
     def effects(self) -> frozenset[Effect]:
         return self.call.effects
 

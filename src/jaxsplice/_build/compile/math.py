@@ -3,6 +3,7 @@
 from jaxsplice._build.compile import headers
 from jaxsplice._build.compile.toolchain import Compiler, Family
 from jaxsplice._build.request import Math
+from jaxsplice._os import system
 
 
 def for_kernels(math: Math, compiler: Compiler) -> list[str]:
@@ -13,12 +14,20 @@ def for_kernels(math: Math, compiler: Compiler) -> list[str]:
     # an item's last bit then depends on its place. `on` leaves the choice to the expressions.
     flags = ["-ffp-contract=on", "-DJS_WIDE_LANES", *for_sources(math)]
     flags += ["-isystem", str(headers.INCLUDE / "jaxsplice" / "math" / "standard")]
+    # Both would find a function that holds one of ours too long to inline, and so to vectorise.
     if compiler.family is Family.CLANG:
-        # It finds a function that holds one of ours too long to inline, and so to vectorise.
         flags += ["-mllvm", "-inline-threshold=1500"]
-    if compiler.family is Family.GCC and math is Math.FAST:
-        # These keep the order of a sum from depending on an array's address or a vector's width.
-        flags += ["--param=vect-max-peeling-for-alignment=0", "--param=tree-reassoc-width=1"]
+    if compiler.family is Family.GCC:
+        flags += ["--param=max-inline-insns-single=600"]
+    # These keep the order of a sum from depending on an array's address or an item's place.
+    if math is Math.FAST and compiler.family is Family.GCC:
+        flags += ["--param=vect-max-peeling-for-alignment=0", "-fno-tree-reassoc"]
+    if (
+        math is Math.FAST
+        and compiler.family is Family.CLANG
+        and system.this_cpu().machine == "x86_64"
+    ):
+        flags += ["-mllvm", "-x86-machine-combiner=false"]
     return flags
 
 

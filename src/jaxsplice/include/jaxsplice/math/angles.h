@@ -17,7 +17,7 @@ struct Angle {
     const Real square = rest * rest, odd = fma(rest * square, sin_tail(square), rest);
     const Real even = fma(square, fma(square, cos_tail(square), Real(-0.5)), Real(1));
     const Bits<Real> total = quarters + more;
-    return flipped(total & 1 ? even : odd, total << (8 * sizeof(Real) - 2));
+    return flipped(choose(total & 1, even, odd), total << (8 * sizeof(Real) - 2));
   }
 };
 
@@ -27,7 +27,7 @@ JS_STEP Angle<Real> reduce(Real magnitude) {
   const double a = magnitude;
   Sum<double> turns = kQuarterTurns[0];
   const auto from = [&](double start, Sum<double> other) __attribute__((always_inline)) {
-    turns = {a >= start ? other.high : turns.high, a >= start ? other.low : turns.low};
+    turns = {choose(a >= start, other.high, turns.high), choose(a >= start, other.low, turns.low)};
   };
   from(0x1p44, kQuarterTurns[1]);
   from(0x1p65, kQuarterTurns[2]);
@@ -73,10 +73,11 @@ JS_STEP Angle<Real> reduce_huge(Real a) {
   const Real n = rint(fma(whole, c1, exact));
   const Real most = fma(whole, c1, exact - n);
   Sum<Real> rest = exact_fma(whole, c2, most);
-  rest.low = fma(whole, c3, abs(most) > 0x1p-38 ? rest.low : 0);  // Otherwise the terms cancel.
+  // A small `most` may cancel with the next term, and their sum is then exact.
+  rest.low = fma(whole, c3, choose(abs(most) > 0x1p-38, rest.low, 0));
   const Real small = fma(rest.high, kHalfPi<Real>.low, rest.low * kHalfPi<Real>.high);
   const Real radians = fma(rest.high, kHalfPi<Real>.high, small);
-  return {bits_of(n + kRounder<Real>), a < kInfinity<Real> ? radians : kNan<Real>};
+  return {bits_of(n + kRounder<Real>), choose(a < kInfinity<Real>, radians, kNan<Real>)};
 }
 
 template <class Real, std::enable_if_t<!kIsFloat<Real>, int> = 0>
@@ -88,51 +89,46 @@ JS_STEP Angle<Real> reduce(Real a) {
 }
 
 template <class Real>
-inline Real sin(Real x) {
+JS_STEP Real sin(Real x) {
   return flipped(reduce(abs(x)).sine(0), bits_of(x));
 }
 
 template <class Real>
-inline Real cos(Real x) {
+JS_STEP Real cos(Real x) {
   return reduce(abs(x)).sine(1);
 }
 
 template <class Real>
-inline Real tan(Real x) {
+JS_STEP Real tan(Real x) {
   const Angle<Real> angle = reduce(abs(x));
   return flipped(angle.sine(0) / angle.sine(1), bits_of(x));
 }
 
 template <class Real>
-JS_STEP Real angle_of(Real y, Real x) {
-  const Real a = abs(y), b = abs(x), quotient = (a > b ? b : a) / (a > b ? a : b);
-  const Real slope = a != b ? quotient : a == 0 ? 0 : 1, square = slope * slope;
+JS_STEP Real atan2(Real y, Real x) {
+  const Real a = abs(y), b = abs(x), quotient = choose(a > b, b, a) / choose(a > b, a, b);
+  const Real slope = choose(a != b, quotient, choose(a == 0, 0, Real(1))), square = slope * slope;
   const Real octant = fma(slope * square, atan_tail(square), slope);
   const bool leftward = bits_of(x) & kSignBit<Real>;
-  const Real quarters = a > b ? 1 : leftward ? 2 : 0;
-  const Real rest = flipped(octant, bits_of(x) ^ (a > b ? kSignBit<Real> : 0));
+  const Real quarters = choose(a > b, 1, choose(leftward, Real(2), 0));
+  const Real rest = flipped(choose(a > b, -octant, octant), bits_of(x));
   const Real angle = fma(quarters, kHalfPi<Real>.high, fma(quarters, kHalfPi<Real>.low, rest));
   return with_sign_of(angle, y);
 }
 
 template <class Real>
-inline Real atan2(Real y, Real x) {
-  return angle_of(y, x);
+JS_STEP Real atan(Real x) {
+  return atan2(x, Real(1));
 }
 
 template <class Real>
-inline Real atan(Real x) {
-  return angle_of(x, Real(1));
+JS_STEP Real asin(Real x) {
+  return atan2(x, abs(sqrt(fma(-x, x, Real(1)))));
 }
 
 template <class Real>
-inline Real asin(Real x) {
-  return angle_of(x, abs(sqrt(fma(-x, x, Real(1)))));
-}
-
-template <class Real>
-inline Real acos(Real x) {
-  return angle_of(abs(sqrt(fma(-x, x, Real(1)))), x);
+JS_STEP Real acos(Real x) {
+  return atan2(abs(sqrt(fma(-x, x, Real(1)))), x);
 }
 
 }  // namespace js_math

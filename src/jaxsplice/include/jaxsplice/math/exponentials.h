@@ -50,7 +50,7 @@ JS_STEP Exponential<Real> exponential(Real x) {
 // `value`, unless exp(x) is certain to overflow or underflow.
 template <class Real>
 JS_STEP Real in_range(Real x, Real value) {
-  return x > kLargestLog<Real> ? kInfinity<Real> : x < kSmallestLog<Real> ? 0 : value;
+  return choose(x > kLargestLog<Real>, kInfinity<Real>, choose(x < kSmallestLog<Real>, 0, value));
 }
 
 template <class Real>
@@ -61,12 +61,12 @@ JS_STEP Real exp_of_sum(Sum<Real> x) {
 }
 
 template <class Real>
-inline Real exp(Real x) {
+JS_STEP Real exp(Real x) {
   return in_range(x, exponential<false>(x).value());
 }
 
 template <class Real>
-inline Real exp2(Real x) {
+JS_STEP Real exp2(Real x) {
   const Real n = rint(x), r = (x - n) * kLn2<Real>.high;
   const Exponential<Real> e{bits_of(n + kRounder<Real>) - bits_of(kRounder<Real>), r,
                             r * r * exp_tail(r)};
@@ -74,48 +74,48 @@ inline Real exp2(Real x) {
 }
 
 template <class Real>
-inline Real expm1(Real x) {
+JS_STEP Real expm1(Real x) {
   const Exponential<Real> e = exponential<true>(x);
   const Real large = in_range(x, e.value()) - 1, small = with_sign_of(e.less_one(), x);
-  return abs(x) < kSaturated<Real> ? small : large;
+  return choose(abs(x) < kSaturated<Real>, small, large);
 }
 
 template <class Real>
-inline Real sinh(Real x) {
+JS_STEP Real sinh(Real x) {
   const Real a = abs(x);
   const Exponential<Real> e = exponential<true>(a);
   const Real t = e.less_one(), small = Real(0.5) * (t + t / (t + 1)), large = in_range(a, e.half());
-  return with_sign_of(a < kSaturated<Real> ? small : large, x);
+  return with_sign_of(choose(a < kSaturated<Real>, small, large), x);
 }
 
 template <class Real>
-inline Real cosh(Real x) {
+JS_STEP Real cosh(Real x) {
   const Real a = abs(x), half = in_range(a, exponential<false>(a).half());
   return half + Real(0.25) / half;
 }
 
 template <class Real>
-inline Real tanh(Real x) {
+JS_STEP Real tanh(Real x) {
   const Real twice = 2 * abs(x), t = exponential<true>(twice).less_one(), ratio = t / (t + 2);
-  return with_sign_of(twice > kSaturated<Real> + 1 ? 1 : ratio, x);
+  return with_sign_of(choose(twice > kSaturated<Real> + 1, 1, ratio), x);
 }
 
 template <class Real>
-inline Real erf(Real x) {
+JS_STEP Real erf(Real x) {
   const Real a = abs(x), small = fma(a, erf_tail(a * a), a);
   const Exponential<Real> e = exponential<false>(log_of_erfc(a - 1));
   const Real scale = power_of_two<Real>(e.k + kBias<Real>);
   const Real large = fma(e.r + e.rest, -scale, 1 - scale);
-  return with_sign_of(a > pick<Real>(4, 6) ? 1 : a >= 1 ? large : small, x);
+  return with_sign_of(choose(a > pick<Real>(4, 6), 1, choose(a >= 1, large, small)), x);
 }
 
 template <class Real>
-inline Real erfc(Real x) {
+JS_STEP Real erfc(Real x) {
   const Real a = abs(x), t = a / (a + 3), factor = t * erfc_factor(fma(t, Real(2), Real(-1)));
   const Real gaussian = exp_of_sum(product(Sum<Real>{-a, 0}, a));
   const Real tail = fma(gaussian, factor, gaussian) / fma(a, Real(2), Real(1));
-  const Real upper = a > pick<Real>(10.2f, 27.5) ? 0 : tail;
-  return x < 0 ? 2 - upper : upper;
+  const Real upper = choose(a > pick<Real>(10.2f, 27.5), 0, tail);
+  return choose(x < 0, 2 - upper, upper);
 }
 
 }  // namespace js_math

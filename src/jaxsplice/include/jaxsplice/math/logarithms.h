@@ -59,30 +59,30 @@ JS_STEP Factored<Real> factor_normal(Real x, Real shift = 0) {
 template <class Real>
 JS_STEP Factored<Real> factor(Real x) {
   const bool subnormal = x < pick<Real>(0x1p-126f, 0x1p-1022);
-  return factor_normal(x * (subnormal ? Real(0x1p60) : 1), subnormal ? Real(60) : 0);
+  return factor_normal(x * choose(subnormal, Real(0x1p60), 1), choose(subnormal, Real(60), 0));
 }
 
 // `value`, or the logarithm of an x that is not positive and finite.
 template <class Real>
 JS_STEP Real in_domain(Real x, Real value) {
-  const Real positive = x < kInfinity<Real> ? value : x;
-  return x < 0 ? kNan<Real> : x == 0 ? -kInfinity<Real> : positive;
+  const Real positive = choose(x < kInfinity<Real>, value, x);
+  return choose(x < 0, kNan<Real>, choose(x == 0, -kInfinity<Real>, positive));
 }
 
 template <class Real>
-inline Real log(Real x) {
+JS_STEP Real log(Real x) {
   return in_domain(x, factor(x).log());
 }
 
 template <class Real>
-inline Real log2(Real x) {
+JS_STEP Real log2(Real x) {
   const Factored<Real> parts = factor(x);
   return in_domain(x, fma(parts.log_of_fraction(), Real(1.4426950408889634), parts.k));
 }
 
 // Powers of ten give whole numbers.
 template <class Real>
-inline Real log10(Real x) {
+JS_STEP Real log10(Real x) {
   const Sum<Real> exact = product(factor(x).precise_log(), kLog10OfE<Real>);
   return in_domain(x, fma(exact.low + exact.low, Real(0.5), exact.high));
 }
@@ -92,12 +92,12 @@ template <class Real>
 JS_STEP Real log_of_one_plus(Real x) {
   const Real sum = 1 + x, scale = power_of_two<Real>(2 * kBias<Real> - exponent_of(sum));
   Factored<Real> parts = factor_normal(sum);
-  parts.f = sum < Real(0x1p60) ? fma(x, scale, scale - 1) : parts.f;
+  parts.f = choose(sum < Real(0x1p60), fma(x, scale, scale - 1), parts.f);
   return in_domain(sum, parts.log());
 }
 
 template <class Real>
-inline Real log1p(Real x) {
+JS_STEP Real log1p(Real x) {
   return with_sign_of(log_of_one_plus(x), x);
 }
 
@@ -105,23 +105,23 @@ inline Real log1p(Real x) {
 template <class Real>
 JS_STEP Real inverse_hyperbolic(Real a, Real x) {
   const bool large = a > Real(0x1p60);
-  return log_of_one_plus(large ? a : x) + (large ? kLn2<Real>.high : 0);
+  return log_of_one_plus(choose(large, a, x)) + choose(large, kLn2<Real>.high, 0);
 }
 
 template <class Real>
-inline Real asinh(Real x) {
+JS_STEP Real asinh(Real x) {
   const Real a = abs(x), ratio = a / (1 + sqrt(fma(a, a, Real(1))));
   return with_sign_of(inverse_hyperbolic(a, fma(a, ratio, a)), x);
 }
 
 template <class Real>
-inline Real acosh(Real x) {
+JS_STEP Real acosh(Real x) {
   const Real t = x - 1, value = inverse_hyperbolic(x, t + sqrt(fma(t, t, t + t)));
-  return x < 1 ? kNan<Real> : value;
+  return choose(x < 1, kNan<Real>, value);
 }
 
 template <class Real>
-inline Real atanh(Real x) {
+JS_STEP Real atanh(Real x) {
   const Real a = abs(x);
   return with_sign_of(Real(0.5) * log_of_one_plus((a + a) / (1 - a)), x);
 }

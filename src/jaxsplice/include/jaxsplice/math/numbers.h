@@ -73,6 +73,14 @@ JS_STEP double rint(double x) { return __builtin_rint(x); }
 JS_STEP float abs(float x) { return __builtin_fabsf(x); }
 JS_STEP double abs(double x) { return __builtin_fabs(x); }
 
+// As `?:`, but GCC cannot make branches of it. Given a few of those, it copies the code that
+// follows into each, and then fails to vectorise the loop.
+template <class Chosen, class Other, class Real = std::common_type_t<Chosen, Other>>
+JS_STEP Real choose(bool condition, Chosen chosen, Other other) {
+  const Bits<Real> mask = -static_cast<Bits<Real>>(condition);
+  return from_bits<Real>((bits_of<Real>(chosen) & mask) | (bits_of<Real>(other) & ~mask));
+}
+
 // x, negated if `sign` has its top bit set.
 template <class Real>
 JS_STEP Real flipped(Real x, Bits<Real> sign) {
