@@ -50,9 +50,13 @@ def test_each_small_size_is_built_once(processes):
     assert processes == []
 
 
-def test_a_library_with_state_is_never_built_twice():
-    source = "float SCALE = 1;\nvoid set(float x) { SCALE = x; }\n" + SOURCE
-    lib = js.native(source, SIGNATURE, "set(x: f32)")
+@pytest.mark.parametrize(
+    ("kind", "flags"), [("float", []), ("static float", ["-Wl,-x"])], ids=["named", "nameless"]
+)
+def test_a_library_with_state_is_never_built_twice(kind, flags):
+    source = kind + " SCALE = 1;\nvoid set(float x) { SCALE = x; }\n" + SOURCE
+    source = source.replace("#include <iostream>", "")  # Its initializer could give it away.
+    lib = js.native(source, SIGNATURE, "set(x: f32)", flags=flags)
     lib.set(5.0)
     js.sync()
     assert not run(lib.f, 9000, scale=5)[1]

@@ -150,15 +150,20 @@ def defined_symbols(library: Path, symbols: Collection[str]) -> set[str]:
 
 # The variables of the toolchain and of our headers, which no kernel's result depends on.
 _IOSTREAM = "_ZStL8__ioinit"
+_IN_EVERY_LIBRARY = re.compile(r"completed\.\d+")  # A static variable of the C runtime.
 _HARMLESS = re.compile(
-    rf"completed\.\d+|DW\.ref\..*|{_IOSTREAM}|__dso_handle|js_initializer\w+|_Z(GV)?Z?N2js6detail.*"
+    rf"{_IN_EVERY_LIBRARY.pattern}|DW\.ref\..*|{_IOSTREAM}|__dso_handle|js_initializer\w+"
+    r"|_Z(GV)?Z?N2js6detail.*"
 )
 
 
 def has_own_state(library: Path) -> bool:
     """Whether two copies of a library might differ: it has variables, or runs code as it loads."""
     names = elf.variables(library)
-    if names is None or not all(map(_HARMLESS.fullmatch, names)):
+    # A linker may have dropped the names of static variables alone, as under -Wl,-x.
+    if names is None or not any(map(_IN_EVERY_LIBRARY.fullmatch, names)):
+        return True
+    if not all(map(_HARMLESS.fullmatch, names)):
         return True
     # The C runtime has one initializer, and so has each file that includes <iostream>.
     return elf.count_initializers(library) > 1 + names.count(_IOSTREAM)
