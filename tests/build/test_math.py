@@ -1,6 +1,7 @@
 """`math=`: the vectorising <cmath> against the C library's long double functions."""
 
 import ctypes
+import errno
 import functools
 import os
 import subprocess
@@ -222,6 +223,9 @@ def test_other_uses_of_cmath_still_build(compiler):
     #ifndef __clang__
     static_assert(std::exp(0.0f) == 1 && std::pow(2.0, 3.0) == 8);
     #endif
+    #if !__has_builtin(__builtin_expf)
+    #error
+    #endif
     double (*const pointer)(double) = std::exp;
     void f(float x, float& y) {
       const std::valarray<float> many(x, square);
@@ -229,6 +233,38 @@ def test_other_uses_of_cmath_still_build(compiler):
     }
     """
     np.testing.assert_allclose(js.native(source, "f(x: f32) -> f32").f(2.0), 11.161645, 1e-6)
+
+
+def test_cmath_builds_without_builtins():
+    source = "#include <cmath>\nvoid f(float x, float& y) { y = std::exp(x); }"
+    f = js.native(source, "f(x: f32) -> f32", flags=["-fno-builtin"]).f
+    np.testing.assert_allclose(f(1.0), np.e, 1e-6)
+
+
+def test_a_flag_that_asks_for_errno_gets_it(compiler):
+    source = """
+    #include <cerrno>
+    #include <cmath>
+    void f(float x, float& y, int32_t& code) { errno = 0, y = std::log(x), code = errno; }
+    """
+    f = js.native(source, "f(x: f32) -> (f32, i32)", flags=["-fmath-errno"]).f
+    assert f(np.float32([-1, 0, 1]))[1].tolist() == [errno.EDOM, errno.ERANGE, 0]
+
+
+@pytest.mark.parametrize("compiler", ["g++"], indirect=True)
+def test_a_flag_that_allows_other_rounding_modes_keeps_the_accuracy(compiler):
+    source = """
+    #include <cfenv>
+    #include <cmath>
+    void f(float x, float& y) {
+      volatile float value = x;
+      std::fesetround(FE_UPWARD), value = std::exp(value), std::fesetround(FE_TONEAREST);
+      y = value;
+    }
+    """
+    f = js.native(source, "f(x: f32) -> f32", flags=["-frounding-math"]).f
+    x = np.linspace(-5, 5, 1001, dtype=np.float32)
+    np.testing.assert_array_max_ulp(f(x), np.exp(x.astype(float)).astype(x.dtype), 4)
 
 
 def test_a_source_without_cmath_keeps_its_names():

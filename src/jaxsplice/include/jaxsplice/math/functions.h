@@ -2,8 +2,10 @@
 #ifndef JAXSPLICE_MATH_FUNCTIONS_H_
 #define JAXSPLICE_MATH_FUNCTIONS_H_
 
-// The functions need a fused multiply-add in hardware, and do not survive -ffast-math.
-#if (defined(__FMA__) || defined(__ARM_FEATURE_FMA)) && !__FINITE_MATH_ONLY__
+// The functions need a fused multiply-add in hardware, and do not survive -ffast-math. They set no
+// errno and must round to nearest, so they also give way to -fmath-errno and -frounding-math.
+#if (defined(__FMA__) || defined(__ARM_FEATURE_FMA)) && !__FINITE_MATH_ONLY__ && \
+    defined(__NO_MATH_ERRNO__) && !defined(__ROUNDING_MATH__)
 #define JS_VECTOR_MATH
 
 #ifdef __clang__

@@ -81,6 +81,9 @@ JS_STEP Real choose(bool condition, Chosen chosen, Other other) {
   return from_bits<Real>((bits_of<Real>(chosen) & mask) | (bits_of<Real>(other) & ~mask));
 }
 
+// x itself. Without it, GCC takes a function and its builtin for equal, and keeps the builtin.
+JS_STEP float distinct(float x) { return x; }
+
 // x, negated if `sign` has its top bit set.
 template <class Real>
 JS_STEP Real flipped(Real x, Bits<Real> sign) {
