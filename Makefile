@@ -11,7 +11,8 @@ UV := .venv-uv/bin/uv
 RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) src/jaxsplice/include/jaxsplice/abi.h
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-STATEFUL := tests/state tests/embedding
+PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra
+WITH_BOTH_JITS := tests/state/test_lifetime.py tests/state/test_random_programs.py
 STUB := src/jaxsplice/_runtime.pyi
 STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet -m jaxsplice._runtime -p runtime/stub.patterns
 BENCHMARKS ?= $(filter-out %/harness.py,$(wildcard benchmarks/*.py))
@@ -21,7 +22,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 export UV_COMPILE_BYTECODE := 1
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-js-jit lint format stub bench run-lint run-format run-stub run-bench docs soak check-install clean
+.PHONY: demo test test-one-device test-js-jit lint format stub bench run-lint run-format run-stub run-bench docs soak check-install clean
 .PHONY: sanitize sanitize-address sanitize-thread run-sanitize
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
@@ -29,14 +30,16 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/has-examples
 	$(BIN)/python examples/kepler/fit.py $(ARGS)
 
-# The tests have four devices, but most users have one. So those of state also run with one.
 test: $(VENV)/has-test
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(ARGS)
-	$(if $(ARGS),,JAX_NUM_CPU_DEVICES=1 $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra $(STATEFUL))
+	$(PYTEST) $(ARGS)
+
+# The tests have four devices, but most users have one. So those of state also run with one.
+test-one-device: $(VENV)/has-test
+	JAX_NUM_CPU_DEVICES=1 $(PYTEST) tests/state tests/embedding
 
 # Whatever runs under jax.jit must run under js.jit, with the same result.
 test-js-jit: $(VENV)/has-test
-	$(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra --js-jit tests/ops tests/state tests/examples
+	$(PYTEST) --js-jit tests/ops tests/state tests/examples $(addprefix --ignore=,$(WITH_BOTH_JITS))
 
 # The types are checked against the newest JAX, and the benchmarks' peers need the newest Python.
 lint format stub bench: $(UV)

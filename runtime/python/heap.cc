@@ -100,7 +100,8 @@ std::vector<PyObject*> variables_of(nb::handle object) {
     if (PyObject* value = frame->f_frame->localsplus[i]) values.push_back(value);
   }
 #else
-  const nb::object code = object.attr("f_code"), cells = code.attr("co_cellvars");
+  const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(frame)));
+  const nb::object cells = code.attr("co_cellvars");
   for (nb::handle name : code.attr("co_varnames")) {
     if (PySequence_Contains(cells.ptr(), name.ptr())) continue;  // The collector sees a cell.
     const nb::object value = nb::steal(PyFrame_GetVar(frame, name.ptr()));
@@ -111,7 +112,9 @@ std::vector<PyObject*> variables_of(nb::handle object) {
 }
 
 bool runs_jax(nb::handle frame) {
-  const nb::str module(frame.attr("f_globals").attr("get")("__name__"));
+  const nb::object globals =
+      nb::steal(PyFrame_GetGlobals(reinterpret_cast<PyFrameObject*>(frame.ptr())));
+  const nb::str module(globals.attr("get")("__name__"));
   return std::string_view(module.c_str()).substr(0, 3) == "jax";
 }
 
@@ -142,15 +145,18 @@ std::vector<std::pair<nb::object, bool>> find_instances(nb::tuple types) {
   const nb::object sys = nb::module_::import_("sys"), gc = nb::module_::import_("gc");
   const nb::object ndarray = nb::module_::import_("numpy").attr("ndarray");
   const NoCollection no_collection;
+  // Nothing after this call may raise an audit event, as `sys._current_frames` and `f_code` do. A
+  // hook in Python would let other threads run, and free what has been seen.
   const auto tracked = nb::cast<nb::list>(gc.attr("get_objects")());
   if (nb::cast<size_t>(gc.attr("get_freeze_count")()) > 0) {
     search.follow_all_but(tracked);
     search.start_at_variable(sys.ptr());
   }
-  const auto threads = nb::cast<nb::dict>(sys.attr("_current_frames")());
-  for (const auto [thread, innermost] : threads) {
-    const bool is_other = nb::cast<unsigned long>(thread) != PyThread_get_thread_ident();
-    for (auto frame = nb::borrow(innermost); !frame.is_none(); frame = frame.attr("f_back")) {
+  PyThreadState* thread = PyInterpreterState_ThreadHead(PyInterpreterState_Get());
+  for (; thread != nullptr; thread = PyThreadState_Next(thread)) {
+    const bool is_other = thread != PyThreadState_Get();
+    nb::object frame = nb::steal(reinterpret_cast<PyObject*>(PyThreadState_GetFrame(thread)));
+    for (; frame.is_valid() && !frame.is_none(); frame = frame.attr("f_back")) {
       const bool uses = is_other && runs_jax(frame);
       for (PyObject* value : variables_of(frame)) {
         search.start_at_variable(value);

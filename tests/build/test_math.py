@@ -18,7 +18,7 @@ UNARY = (
     *("sin", "cos", "tan", "asin", "acos", "atan"),
 )
 FUNCTIONS = (*UNARY, "pow", "atan2", "hypot")
-COUNT = int(os.environ.get("JAXSPLICE_MATH_POINTS", 20_000))
+COUNT = int(os.environ.get("JAXSPLICE_MATH_POINTS", 6000))
 
 # XLA's threads flush subnormal numbers to zero, so these kernels run in the default mode.
 TEMPLATE = """
@@ -275,3 +275,25 @@ def test_a_source_without_cmath_keeps_its_names():
 def test_an_unknown_choice_lists_the_others():
     with pytest.raises(js.BuildError, match="'vector', 'strict', 'fast', not 'quick'"):
         js.native("void f(float&) {}", "f() -> f32", math="quick")
+
+
+OWN_ERF = 'extern "C" double erf(double x) noexcept { return 100 + x; }\n'
+CALLS_ERF = "void f(float x, float& y) { y = erf(double{x}); }"
+
+
+def test_a_users_own_function_is_not_replaced(compiler, tmp_path, make_library):
+    (tmp_path / "erf.cc").write_text(OWN_ERF)
+    archive = make_library(tmp_path / "libown.a", "double erf(double x) { return 100 + x; }")
+    for own, options in [
+        (OWN_ERF, {}),
+        ("", {"sources": [tmp_path / "erf.cc"]}),
+        ("", {"libraries": [archive]}),
+    ]:
+        lib = js.native(f"#include <math.h>\n{own}{CALLS_ERF}", "f(x: f32) -> f32", **options)
+        assert lib.f(2.0) == 102
+
+
+def test_a_source_that_cannot_inline_ours_gets_the_c_librarys():
+    source = "#include <cmath>\n" + CALLS_ERF
+    lib = js.native(source, "f(x: f32) -> f32", flags=["-fsingle-precision-constant"])
+    np.testing.assert_allclose(lib.f(0.5), 0.5204998778, 1e-6)

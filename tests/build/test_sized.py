@@ -65,12 +65,11 @@ def test_a_library_with_state_is_never_built_twice(kind, flags):
 @pytest.mark.parametrize(
     ("extra", "options"),
     [
-        ('__attribute__((constructor)) void greet() { puts("loaded"); }', {}),
         ("", {"flags": ["-s"]}),
         ("", {"math": "strict"}),
         ("", {"parallel": False}),
     ],
-    ids=["initializer", "stripped", "strict", "serial"],
+    ids=["stripped", "strict", "serial"],
 )
 def test_libraries_that_keep_the_general_kernel(extra, options):
     assert not run(js.native(PLAIN + extra, SIGNATURE, **options).f, 9000)[1]
@@ -91,3 +90,11 @@ def test_the_general_kernel_serves_exports_and_machines_with_no_compiler(monkeyp
     monkeypatch.setenv("CXX", "/nowhere/c++")
     assert not run(op, 9000, n=5)[1]
     assert processes == []
+
+
+def test_initializers_run_once(capfd):
+    greets = (
+        'namespace { struct Greeter { Greeter() { std::cout << "hello" << std::endl; } } one; }'
+    )
+    assert run(js.native(PLAIN + greets, SIGNATURE).f, 9000)[1]
+    assert capfd.readouterr().out == "hello\n"

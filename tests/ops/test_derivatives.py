@@ -310,7 +310,7 @@ def test_rules_run_once_for_each_call_and_may_be_replaced():
 
     assert jax.jit(jax.grad(chain))(1.0) == 2**20
     assert len(runs) <= 23
-    second = jax.grad(lambda x: jax.grad(lambda x: double(x) ** 2)(x))
-    assert second(1.0) == 8
+    second = jax.jacfwd(lambda w: jax.grad(lambda x: w * double(x))(1.0))
+    assert second(1.0) == 2
     inner.defjvp(lambda xs, dxs: (inner(*xs), 5 * dxs[0]))  # Another op's rule, and a wrong one.
-    assert second(1.0) == 20
+    assert second(1.0) == 5

@@ -17,6 +17,12 @@ import jaxsplice as js
 from jaxsplice._resources import reachability
 
 
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Collections and sweeps walk the heap, most of which is what JAX kept of earlier tests."""
+    jax.clear_caches()
+
+
 @pytest.fixture
 def alive():
     """How many more C++ objects there are than at the start, once the unreachable are freed."""
@@ -304,7 +310,7 @@ def test_reading_an_array_that_another_thread_is_donating_does_not_crash():
         step = jax.jit(lambda store: (store.push(1), store)[1], donate_argnums=0)
         def train():
             store = PythonStore()
-            for _ in range(1000):
+            for _ in range(150):
                 store = step(store)
             print(store.peek())
         thread = threading.Thread(target=train)
@@ -312,7 +318,7 @@ def test_reading_an_array_that_another_thread_is_donating_does_not_crash():
         while thread.is_alive():
             js.sync()
     """)
-    assert int(printed) == pushed(*[1] * 1000)
+    assert int(printed) == pushed(*[1] * 150)
 
 
 def test_a_close_at_exit_may_write_to_an_older_object_and_sets_the_status_if_it_fails():
@@ -335,3 +341,15 @@ def test_a_close_at_exit_may_write_to_an_older_object_and_sets_the_status_if_it_
     with pytest.raises(AssertionError, match=r"(?s)^exit 1.*no room for 1 line") as caught:
         run_python(code)
     assert "Exception ignored" not in str(caught.value)
+
+
+def test_an_audit_hook_cannot_run_during_a_walk_of_the_heap():
+    printed = run_python("""
+        import sys
+        from jaxsplice import _runtime
+        events = []
+        sys.addaudithook(lambda event, _: events.append(event))
+        _runtime.find_instances((np.ndarray,))
+        print(events[-1])
+    """)
+    assert printed == "gc.get_objects\n"

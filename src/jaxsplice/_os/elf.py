@@ -7,7 +7,7 @@ from pathlib import Path
 
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
-_SYMBOLS, _DYNAMIC, _DYNAMIC_SYMBOLS, _INITIALIZERS = 2, 6, 11, 14
+_SYMBOLS, _DYNAMIC, _DYNAMIC_SYMBOLS = 2, 6, 11
 _WRITABLE = 1
 _SONAME, _INIT_ARRAY, _INIT_ARRAY_SIZE = 14, 25, 27
 _ENTRY = struct.Struct("<qQ")
@@ -15,12 +15,12 @@ _POINTER_BYTES = 8
 
 
 def defined(library: Path, symbols: Collection[str]) -> set[str]:
-    """Those of the symbols that a shared library or a static archive defines."""
+    """Those of the symbols that an object, a shared library or a static archive defines."""
     wanted = {symbol.encode() + b"\0": symbol for symbol in symbols}
     if library.suffix == ".a":
         index = _archive_index(library)
         return {symbol for name, symbol in wanted.items() if b"\0" + name in index}
-    table, strings = _table(library, _DYNAMIC_SYMBOLS)
+    table, strings = _table(library, _SYMBOLS if library.suffix == ".o" else _DYNAMIC_SYMBOLS)
     if not any(name in strings for name in wanted):
         return set()
     entries = _SYMBOL.iter_unpack(table)
@@ -51,10 +51,6 @@ def variables(library: Path) -> list[str] | None:
     return [
         _string(strings, name) for name, _, _, at, _, size in entries if size and at in writable
     ]
-
-
-def count_initializers(library: Path) -> int:
-    return len(_table(library, _INITIALIZERS)[0]) // _POINTER_BYTES
 
 
 def redirect_initializers(library: Path, symbol: str) -> None:

@@ -144,29 +144,25 @@ def name_in_loader(library: str) -> str | None:
 
 
 def defined_symbols(library: Path, symbols: Collection[str]) -> set[str]:
-    """Those of the symbols that a shared library or a static archive defines."""
+    """Those of the symbols that an object, a shared library or a static archive defines."""
     return elf.defined(library, symbols)
 
 
 # The variables of the toolchain and of our headers, which no kernel's result depends on.
-_IOSTREAM = "_ZStL8__ioinit"
 _IN_EVERY_LIBRARY = re.compile(r"completed\.\d+")  # A static variable of the C runtime.
 _HARMLESS = re.compile(
-    rf"{_IN_EVERY_LIBRARY.pattern}|DW\.ref\..*|{_IOSTREAM}|__dso_handle|js_initializer\w+"
+    rf"{_IN_EVERY_LIBRARY.pattern}|DW\.ref\..*|_ZStL8__ioinit|__dso_handle|js_initializer\w+"
     r"|_Z(GV)?Z?N2js6detail.*"
 )
 
 
 def has_own_state(library: Path) -> bool:
-    """Whether two copies of a library might differ: it has variables, or runs code as it loads."""
+    """Whether two copies of a library might differ: it has variables."""
     names = elf.variables(library)
     # A linker may have dropped the names of static variables alone, as under -Wl,-x.
     if names is None or not any(map(_IN_EVERY_LIBRARY.fullmatch, names)):
         return True
-    if not all(map(_HARMLESS.fullmatch, names)):
-        return True
-    # The C runtime has one initializer, and so has each file that includes <iostream>.
-    return elf.count_initializers(library) > 1 + names.count(_IOSTREAM)
+    return not all(map(_HARMLESS.fullmatch, names))
 
 
 # Linking.

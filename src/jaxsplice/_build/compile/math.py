@@ -1,9 +1,16 @@
 """The compiler flags that each choice of `math=` stands for."""
 
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
 from jaxsplice._build.compile import headers
 from jaxsplice._build.compile.toolchain import Compiler, Family
 from jaxsplice._build.request import Math
 from jaxsplice._os import system
+
+C_LIBRARY = "-DJS_C_LIBRARY_MATH"
+"""Leaves our functions out of a source that cannot have them."""
 
 
 def for_kernels(math: Math, compiler: Compiler) -> list[str]:
@@ -35,3 +42,19 @@ def for_sources(math: Math) -> list[str]:
     """For the files of `sources=`, which keep the C library's functions."""
     # Neither compiler reorders a sum while it must keep the sign of a zero.
     return ["-fassociative-math", "-fno-signed-zeros"] if math is Math.FAST else []
+
+
+def is_blamed(printed: str) -> bool:
+    """Whether a compiler's errors involve our functions, as when a source defines its own `erf`."""
+    return "/jaxsplice/math/" in printed
+
+
+def is_defined_in(files: Iterable[str | Path]) -> bool:
+    """Whether objects or libraries bring a function of their own that one of ours would hide."""
+    others = [Path(each) for each in files if system.name_of_library(Path(each).name) != "m"]
+    if not others:
+        return False
+    listed = (headers.INCLUDE / "jaxsplice" / "math" / "after.h").read_text()
+    names = re.findall(r"^JS_(?:UNARY|BINARY)\((\w+)\)", listed, re.MULTILINE)
+    symbols = [*names, *(f"{name}f" for name in names)]
+    return any(system.defined_symbols(each, symbols) for each in others)

@@ -47,6 +47,8 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
     compiler = find_compiler()
     found = find_libraries(request.libraries, request.library_dirs, compiler)
     main = _main_unit(request, compiler, found, target)
+    if math.is_defined_in(found.files):
+        main = _with_c_library(main)
     if request.sources:
         return link_units(request, [main], found, target, relocatable)
     link = _link(request, compiler, found, relocatable)
@@ -72,7 +74,15 @@ def link_units(
     with ThreadPoolExecutor(system.usable_cores()) as pool:
         others = pool.map(steps.compile_object, [*first, *(u for u in units if u not in modular)])
         objects = [*fortran.compile_objects(modular, pool), *others]
+    # The `first` units follow the Fortran ones.
+    start, end = len(modular), len(modular) + len(first)
+    if math.is_defined_in(each.path for each in objects[:start] + objects[end:]):
+        objects[start:end] = (steps.compile_object(_with_c_library(unit)) for unit in first)
     return Built(steps.link_objects(objects, link), tuple(found.shared))
+
+
+def _with_c_library(unit: Unit) -> Unit:
+    return dataclasses.replace(unit, flags=(*unit.flags, math.C_LIBRARY))
 
 
 def _language(path: Path) -> Language:
@@ -106,6 +116,8 @@ def _main_unit(request: Request, compiler: Compiler, found: Found, target: Seque
     else:
         around = glue.for_cpu(request.declared, with_prototypes=elsewhere)
     ours = [*_COMMON, *_CXX, *math.for_kernels(request.math, compiler), *target, *beside]
+    if request.sized:  # The general build has run them, and there are no variables to set.
+        ours.append("-DJS_SKIP_INITIALIZERS")
     return Unit(
         request.declared.title,
         compiler,

@@ -10,7 +10,7 @@ from pathlib import Path
 from jaxsplice._build import text
 from jaxsplice._build.cache.stamps import UNKNOWN
 from jaxsplice._build.cache.store import Product, Read, cached
-from jaxsplice._build.compile import macros, trial
+from jaxsplice._build.compile import macros, math, trial
 from jaxsplice._build.compile.glue import INITIALIZERS, Glue
 from jaxsplice._build.compile.headers import own_headers
 from jaxsplice._build.compile.toolchain import Compiler
@@ -88,6 +88,9 @@ class Unit:
             options.append(f"-ffile-prefix-map={folder}/=")
         for file in self._attempts(folder):
             done = self.compiler.run([*options, str(file), *arguments, "-o", str(output)])
+            if done.returncode != 0 and math.is_blamed(done.stdout):
+                options.append(math.C_LIBRARY)
+                done = self.compiler.run([*options, str(file), *arguments, "-o", str(output)])
             first_error = _COMPILE_ERROR.search(done.stdout)
             if done.returncode == 0 or not first_error or first_error[0].startswith("<"):
                 break

@@ -50,6 +50,10 @@ struct ThreadExceptions {
   unsigned uncaught;
 };
 
+// libc++abi has this function, but does not declare it.
+__attribute__((visibility("default"))) ThreadExceptions* thread_exceptions() noexcept
+    __asm__("__cxa_get_globals");
+
 inline std::terminate_handler earlier_terminate = nullptr;
 
 inline void escape_or_terminate() {
@@ -62,7 +66,7 @@ inline void escape_or_terminate() {
     // GCC may terminate without catching the exception, which is then out of reach.
     escape->context->fail(escape->context, "",
                           "the kernel threw, but is declared noexcept. Remove noexcept to see why");
-    --reinterpret_cast<ThreadExceptions*>(abi::__cxa_get_globals())->uncaught;
+    --thread_exceptions()->uncaught;
     longjmp(escape->target, 1);
   }
   if (earlier_terminate) earlier_terminate();

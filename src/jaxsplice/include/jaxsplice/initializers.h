@@ -37,6 +37,9 @@ JS_SELDOM inline void note_initializer_failure(JsContext*, const char* type, con
 }
 
 inline void run_initializers(int argc, char** argv, char** environment) noexcept {
+#ifdef JS_SKIP_INITIALIZERS
+  return;
+#endif
   const uintptr_t list = reinterpret_cast<uintptr_t>(&js_initializers) + js_initializers.offset;
   try {
     for (uint64_t i = 0; i < js_initializers.count; ++i) {

@@ -5,7 +5,7 @@
 // The functions need a fused multiply-add in hardware, and do not survive -ffast-math. They set no
 // errno and must round to nearest, so they also give way to -fmath-errno and -frounding-math.
 #if (defined(__FMA__) || defined(__ARM_FEATURE_FMA)) && !__FINITE_MATH_ONLY__ && \
-    defined(__NO_MATH_ERRNO__) && !defined(__ROUNDING_MATH__)
+    defined(__NO_MATH_ERRNO__) && !defined(__ROUNDING_MATH__) && !defined(JS_C_LIBRARY_MATH)
 #define JS_VECTOR_MATH
 
 #ifdef __clang__
