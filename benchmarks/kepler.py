@@ -30,8 +30,11 @@ def series(x: jax.Array, n: int) -> jax.Array:
     return total
 
 
-def same_method(M: jax.Array, e: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """examples/kepler/kepler.cc in JAX, without its checks of the arguments."""
+def same_method(M: jax.Array, e: jax.Array) -> jax.Array:
+    """examples/kepler/kepler.cc in JAX, without its checks of the arguments.
+
+    It gives cos + i sin, as XLA takes three times as long to compute two results.
+    """
     phase = M - 2 * np.pi * jnp.rint(M * (0.5 / np.pi))
     m, scale = abs(phase), np.pi / (np.pi**2 - 6)
     alpha = 3 * np.pi * scale + (np.pi - m) * (1.6 * scale / (1 + e))
@@ -51,7 +54,7 @@ def same_method(M: jax.Array, e: jax.Array) -> tuple[jax.Array, jax.Array]:
     tangent = step * (0.5 + step * step * (1 / 24))
     y, x = jnp.copysign(jnp.sqrt((1 + e) / (1 - e)), phase) * (s + tangent * c), c - tangent * s
     inverse = 1 / (x * x + y * y)
-    return 2 * x * y * inverse, (x - y) * (x + y) * inverse
+    return jax.lax.complex((x - y) * (x + y) * inverse, 2 * x * y * inverse)
 
 
 def speed(random: np.random.Generator, case: str) -> None:
@@ -69,7 +72,8 @@ def speed(random: np.random.Generator, case: str) -> None:
     if peers:
         harness.compare(case, lambda: ours(M, e), peers, faster=4, per=COUNT)
     in_jax = jax.jit(same_method)
-    np.testing.assert_allclose(ours(M, e), in_jax(M, e), atol=1e-9)
+    sine, cosine = ours(M, e)
+    np.testing.assert_allclose(cosine + 1j * sine, in_jax(M, e), atol=1e-9)
     peers = {"the same method in JAX": lambda: in_jax(M, e)}
     harness.compare(case, lambda: ours(M, e), peers, per=COUNT)
 

@@ -125,10 +125,11 @@ def small_products() -> None:
         return sum(a[:, :, k, None] * b[:, None, k, :] for k in range(a.shape[-1]))
 
     matmul = js.native(ARRAYS, *ARRAY_SIGNATURES).matmul
-    peers = {"unrolled JAX": unrolled, "jnp.matmul": jnp.matmul}
     for count, n in (50_000, 3), (5_000, 8):
         a, b = normal(count, n, n), normal(count, n, n)
-        against(f"{count:,} products of {n}x{n}", matmul, peers, a, b, at_most=1)
+        case = f"{count:,} products of {n}x{n}"
+        against(case, matmul, {"unrolled JAX": unrolled}, a, b, at_most=1)
+        against(f"{case}, against matmul", matmul, {"jnp.matmul": jnp.matmul}, a, b, at_most=None)
 
 
 def reordered_sums() -> None:

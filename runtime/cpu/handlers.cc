@@ -30,9 +30,9 @@ __attribute__((noinline)) void run_method(Call call) {
   kernel.run(call);
 }
 
-// The allocator maps a block this large afresh for each call, and its page faults then cost more
+// The allocator often gives a block this large fresh pages, and their faults then cost more
 // than most kernels do.
-constexpr size_t kLargeResult = 32 << 20;
+constexpr size_t kLargeResult = 4 << 20;
 
 void prepare_large_results(const Call& call) {
   const std::vector<ArraySpec>& results = call.site.kernel->layout.results;
