@@ -53,10 +53,12 @@ def plot(rows, path):
     rows = [row for row in rows if row["benchmark"] == "kernels" and "speedup" in row][::-1]
     figure, axes = plt.subplots(figsize=(9, 0.3 * len(rows) + 1), layout="constrained")
     places, ratios = range(len(rows)), [1 / row["speedup"] for row in rows]
-    axes.bar_label(axes.barh(places, ratios, color="#3f6fb5"), fmt="%.2f", padding=3, fontsize=8)
+    axes.barh(places, ratios, color="#3f6fb5")
     targets = [row["at_most"] or float("nan") for row in rows]
     axes.plot(targets, places, "|", c="orange", ms=12, mew=2, label="target")
-    axes.set_yticks(places, [row["case"] for row in rows], fontsize=8)
+    axes.set_yticks(
+        places, [f"{row['case']}: {1 / row['speedup']:.2f}" for row in rows], fontsize=8
+    )
     axes.set(xlabel="our time over the peer's; shorter is better")
     axes.margins(x=0.1, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
