@@ -14,6 +14,8 @@ from jaxsplice._jax import mlir
 ROOT = Path(__file__).parents[1]
 # A failure inside a program is the first on its first run, and may be the second on later ones.
 FAILURE = (jax.errors.JaxRuntimeError, ValueError)
+# JAX's own even under --js-jit, for the tests of how the two differ.
+plain_jit = vars(jax)["jit"]
 PRELUDE = "import jax, jax.numpy as jnp, numpy as np\nimport jaxsplice as js\n"
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax import lax
 from resources import PythonStore, pushed
+from support import plain_jit
 
 import jaxsplice as js
 
@@ -75,7 +76,7 @@ def test_a_call_where_effects_are_dropped():
 
 def test_a_nan_behind_a_write():
     store = PythonStore()
-    write = jax.jit(lambda: store.push(1))
+    write = plain_jit(lambda: store.push(1))
     step = jax.jit(lambda x: (write(), jnp.log(x))[1])
     with jax.debug_nans(True):
         refused(r"under jax.disable_jit\(\)", lambda: step(-1.0), FloatingPointError)

@@ -18,7 +18,7 @@ from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 from resources import PythonStore, library, pushed
-from support import run_python
+from support import plain_jit, run_python
 
 import jaxsplice as js
 
@@ -374,13 +374,13 @@ def test_pure_work_is_still_hoisted_out_of_a_scan_with_a_tap(wrap):
 
 
 @pytest.mark.parametrize(
-    "inside", [lambda f: f, js.jit, jax.jit], ids=["bare", "js.jit", "jax.jit"]
+    "inside", [lambda f: f, js.jit, plain_jit], ids=["bare", "js.jit", "jax.jit"]
 )
 def test_looking_for_a_nan_repeats_nothing(Store, jit, inside):
     store, seen = Store(), []
     record = inside(lambda: (store.push(1), js.tap(seen.append, 1))[0])
     step = jit(lambda x: (record(), jnp.log(x + 0 * store.peek()))[1])
-    cause = r"Store\.push, tap\(append\), which must not be" if inside is jax.jit else "in log"
+    cause = r"Store\.push, tap\(append\), which must not be" if inside is plain_jit else "in log"
     with jax.debug_nans(True):
         for x in (-1.0, 1.0, -1.0):  # The last takes JAX's fast path.
             with (

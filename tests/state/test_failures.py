@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from resources import library, pushed
-from support import FAILURE
+from support import FAILURE, plain_jit
 
 import jaxsplice as js
 
@@ -127,7 +127,7 @@ def test_js_jit_stays_on_the_fast_path(Store):
             sys.setprofile(None)
         return events.count("call")
 
-    assert python_calls(js.jit) < 30 < python_calls(jax.jit)
+    assert python_calls(js.jit) < 30 < python_calls(plain_jit)
 
 
 def in_thread(work):

@@ -21,7 +21,9 @@ T = TypeVar("T")
 
 
 class Receiver(Protocol):
-    """The static part of the handle that a method is called on. It is hashable."""
+    """The static part of the handle that a method is called on."""
+
+    def __hash__(self) -> int: ...
 
     @property
     def type(self) -> str:
