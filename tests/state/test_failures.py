@@ -190,3 +190,12 @@ def test_sync_still_waits_and_reports_after_another_error(Store, jit, mistake):
     with pytest.raises(FAILURE, match="asked to fail"):
         jit(lambda m: store.fail(jnp.int32((m @ m)[0, 0])))(jnp.eye(200))
         js.sync()
+
+
+def test_an_error_under_disable_jit_is_the_functions_own(Store):
+    store = Store()
+    step = js.jit(lambda x, by: (store.push(x), 1 // by)[1], static_argnums=1)
+    step(1, 1)
+    with jax.disable_jit(), pytest.raises(ZeroDivisionError):
+        step(1, 0)
+    assert store.peek() == pushed(1, 1)

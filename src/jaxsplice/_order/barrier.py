@@ -12,7 +12,9 @@ Devices = tuple[jax.Device, ...]
 
 def barrier(devices: Devices) -> Mark:
     """An array that is ready once all that this thread has started on `devices` has ended."""
-    return _compiled(tuple(each for each in devices if each.process_index == jax.process_index()))()
+    own = tuple(each for each in devices if each.process_index == jax.process_index())
+    with jax.disable_jit(False):  # JAX refuses a compiled program otherwise.
+        return _compiled(own)()
 
 
 def wait_for_every_device() -> None:
