@@ -5,6 +5,9 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <cstring>
+#include <thread>
+
 #include "core/failure.h"
 #include "core/objects.h"
 #include "cpu/fence.h"
@@ -139,6 +142,15 @@ void define_interpreter(nb::module_& m) {
   m.def(
       "find_instances", [](Objects types) { return find_instances(types); }, "types"_a,
       "Each object of these types, and how many references to it the collector cannot see.");
+  m.def(
+      "hash_of_thread",
+      [](unsigned long ident) {
+        std::thread::id id;
+        static_assert(sizeof id == sizeof ident, "both hold a pthread_t");
+        std::memcpy(static_cast<void*>(&id), &ident, sizeof id);
+        return static_cast<int64_t>(std::hash<std::thread::id>()(id));
+      },
+      "ident"_a, "What C++ gives as the hash of the thread that has this `ident`.");
   m.def("set_watchdog", watchdog::set_callbacks, "may_stop"_a, "report_if_stuck"_a,
         "Sets what the watchdog thread asks. python/watchdog.h describes both.");
   m.def("release_pending", release_pending, "Lets go of the Python functions of dropped kernels.");

@@ -74,6 +74,9 @@ def find_instances(types: tuple[object, ...]) -> list[tuple[object, bool]]:
     Each object of these types, and how many references to it the collector cannot see.
     """
 
+def hash_of_thread(ident: int) -> int:
+    """What C++ gives as the hash of the thread that has this `ident`."""
+
 def set_watchdog(may_stop: object, report_if_stuck: object) -> None:
     """Sets what the watchdog thread asks. python/watchdog.h describes both."""
 

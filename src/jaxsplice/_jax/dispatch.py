@@ -16,6 +16,7 @@ import jax
 from jax import Array
 from jax.extend.core.primitives import jit_p
 
+from jaxsplice import _runtime
 from jaxsplice._jax import effects
 from jaxsplice._jax.features import ORDER, Feature
 
@@ -155,6 +156,11 @@ def cannot_rerun(names: str) -> FloatingPointError:
 _as_thread = Feature("").find("jax._src.lib:xla_client.execution_stream_id", fallback=False)
 
 
-def as_thread(thread: threading.Thread) -> AbstractContextManager[None] | None:
-    """A block whose programs queue behind those of another thread on the CPU, if JAX offers one."""
-    return _as_thread(thread.ident) if _as_thread else None
+def as_thread(thread: threading.Thread) -> list[AbstractContextManager[None]]:
+    """Blocks, one of whose programs queue behind those of another thread on the CPU.
+
+    jaxlib names a thread's queue by its id, or in 0.10 by the hash of that. It may offer no block.
+    """
+    if not _as_thread or thread.ident is None:
+        return []
+    return [_as_thread(each) for each in (thread.ident, _runtime.hash_of_thread(thread.ident))]

@@ -39,11 +39,11 @@ def only_main_thread_is_busy() -> bool:
 
 
 def _marks_behind(thread: threading.Thread) -> list[dispatch.Mark]:
-    block = dispatch.as_thread(thread)
-    if block is None:
-        return []
-    with block:
-        return [barrier((device,)) for device in jax.local_devices()]
+    marks = []
+    for block in dispatch.as_thread(thread):
+        with block:
+            marks += [barrier((device,)) for device in jax.local_devices()]
+    return marks
 
 
 def report_if_stuck(title: str, thread: int) -> bool:

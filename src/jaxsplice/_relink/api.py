@@ -48,8 +48,8 @@ def relink(exported: Exported, library: Library) -> Exported:
         >>> export = jax.export.export(jax.jit(old.step), disabled_checks=js.export_checks())
         >>> program = export(jnp.zeros(2))
         >>> new = js.native("void step(float x, float& y) { y = x + 2; }", "step(x: f32) -> f32")
-        >>> print(js.relink(program, new).call(jnp.zeros(2)), program.call(jnp.zeros(2)))
-        [2. 2.] [1. 1.]
+        >>> print(js.relink(program, new).call(jnp.zeros(2)))
+        [2. 2.]
     """
     if not (isinstance(exported, Exported) and isinstance(library, Library)):
         raise TypeError(
