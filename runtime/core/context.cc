@@ -1,12 +1,13 @@
 #include "core/context.h"
 
 #include "core/failure.h"
+#include "core/objects.h"
 #include "core/parallel.h"
 #include "core/scratch.h"
 
 namespace jaxsplice {
 
-Context::Context(Xla xla) : xla_(xla) {
+Context::Context(Xla xla, ObjectLock* lock) : xla_(xla), lock_(lock) {
   fail = record;
   parallel_for = [](JsContext* self, int64_t count, int64_t grain, JsRange body, void* closure) {
     return jaxsplice::parallel_for(of(self).xla_, count, grain, body, closure);
@@ -21,6 +22,19 @@ Context::Context(Xla xla) : xla_(xla) {
   device = [](JsContext* self) { return of(self).xla_.device(); };
   stream = nullptr;
   workspace = [](JsContext* self, size_t bytes) { return of(self).workspace_.take(bytes); };
+  objects = widen;
+}
+
+int Context::widen(JsContext* context, const uint32_t* ids, int64_t count, void** selves) {
+  try {
+    ObjectLock* lock = of(context).lock_;
+    if (lock == nullptr) throw Failure("only a method can reach other objects");
+    lock->widen(reinterpret_cast<const ObjectId*>(ids), count, selves);
+    return 0;
+  } catch (const std::exception& error) {
+    record(context, "", error.what());
+    return 1;
+  }
 }
 
 void Context::record(JsContext* context, const char* type, const char* message) {

@@ -10,9 +10,11 @@
 
 namespace jaxsplice {
 
+class ObjectLock;
+
 class Context : public JsContext {
  public:
-  explicit Context(Xla xla);
+  explicit Context(Xla xla, ObjectLock* lock = nullptr);
   Context(const Context&) = delete;
 
   static Context& of(JsContext* context) { return *static_cast<Context*>(context); }
@@ -25,8 +27,10 @@ class Context : public JsContext {
 
  private:
   static void record(JsContext* context, const char* type, const char* message);
+  static int widen(JsContext* context, const uint32_t* ids, int64_t count, void** selves);
 
   Xla xla_;
+  ObjectLock* lock_;  // Of a method's object.
   std::atomic<bool> failed_{false}, took_scratch_{false};
   std::string failure_;
   Workspace workspace_;

@@ -48,6 +48,7 @@ struct Layout {
 };
 
 struct Call;
+class ObjectLock;
 
 // What a kind of kernel remembers of one place that calls it.
 struct SiteState {
@@ -122,6 +123,7 @@ struct Call {
   XLA_FFI_Buffer* const* arguments;
   XLA_FFI_Buffer* const* results;
   void* self = nullptr;  // For a method: its object.
+  ObjectLock* lock = nullptr;
 
   const XLA_FFI_Buffer& buffer(const Layout::Array& array) const {
     return *(array.is_result ? results : arguments)[array.index];

@@ -1,5 +1,6 @@
 #include "core/objects.h"
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
 #include <mutex>
@@ -48,6 +49,9 @@ std::shared_ptr<Object> find(const ObjectId& id) {
       "from a file, or made by another process");
 }
 
+// A type is its class's key, then its sizes in brackets.
+std::string_view class_of(std::string_view type) { return type.substr(0, type.find('(')); }
+
 }  // namespace
 
 void add_object(const ObjectId& id, std::string type, void* self) {
@@ -70,28 +74,66 @@ void remove_object(const ObjectId& id) {
 }
 
 ObjectLock::ObjectLock(const ObjectId& id, const std::string& type, Access access)
-    : object_(find(id)), access_(access) {
+    : id_(id), object_(find(id)), access_(access) {
   if (object_ == nullptr) throw_not_live();
   if (object_->type != type) {
     throw Failure("the handle names an object of another class, or with other sizes");
   }
+  lock(*object_);
+}
+
+ObjectLock::~ObjectLock() {
+  if (!widened_) unlock(*object_);
+  for (const auto& object : held_) unlock(*object);
+}
+
+void ObjectLock::lock(Object& object) const {
   {
-    std::lock_guard queue(object_->turnstile);
-    access == Access::kWrite ? object_->mutex.lock() : object_->mutex.lock_shared();
+    std::lock_guard queue(object.turnstile);
+    access_ == Access::kWrite ? object.mutex.lock() : object.mutex.lock_shared();
   }
-  if (object_->removed) {
-    unlock();
+  if (object.removed) {
+    unlock(object);
     throw_not_live();
   }
-  if (access == Access::kWrite) {
-    object_->last_write.store(now.load(std::memory_order_relaxed), std::memory_order_relaxed);
+  if (access_ == Access::kWrite) {
+    object.last_write.store(now.load(std::memory_order_relaxed), std::memory_order_relaxed);
   }
 }
 
-ObjectLock::~ObjectLock() { unlock(); }
+void ObjectLock::unlock(Object& object) const {
+  access_ == Access::kWrite ? object.mutex.unlock() : object.mutex.unlock_shared();
+}
 
-void ObjectLock::unlock() {
-  access_ == Access::kWrite ? object_->mutex.unlock() : object_->mutex.unlock_shared();
+void ObjectLock::widen(const ObjectId* ids, size_t count, void** selves) {
+  Objects objects(count);
+  for (size_t k = 0; k < count; ++k) {
+    // The id of a device's own object differs from its handle's in the same way for every handle.
+    ObjectId id = ids[k];
+    id.back() ^= ids[0].back() ^ id_.back();
+    objects[k] = find(id);
+    if (objects[k] == nullptr) throw_not_live();
+    if (class_of(objects[k]->type) != class_of(object_->type) || objects[0] != object_) {
+      throw Failure("the handle names an object of another class");
+    }
+    selves[k] = objects[k]->self;
+  }
+  std::sort(objects.begin(), objects.end());
+  objects.erase(std::unique(objects.begin(), objects.end()), objects.end());
+  const std::lock_guard guard(widening_);
+  if (!widened_) return lock_in_order(std::move(objects));
+  if (objects != held_) throw Failure("a handle cannot be batched by vmap");
+}
+
+// Every call takes its locks in the order of their addresses, so no two wait for each other.
+void ObjectLock::lock_in_order(Objects objects) {
+  held_.reserve(objects.size());
+  unlock(*object_);
+  widened_ = true;
+  for (auto& object : objects) {
+    lock(*object);
+    held_.push_back(std::move(object));
+  }
 }
 
 void* ObjectLock::self() const { return object_->self; }

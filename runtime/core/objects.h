@@ -4,8 +4,10 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <shared_mutex>
 #include <string>
+#include <vector>
 
 #include "core/kernel.h"
 
@@ -28,11 +30,23 @@ class ObjectLock {
   ~ObjectLock();
   void* self() const;
 
- private:
-  void unlock();
+  // Holds more objects of the same class, whatever their sizes, and gives each one's `self`. The
+  // first id is that of this object's handle. An id may be repeated.
+  void widen(const ObjectId* ids, size_t count, void** selves);
 
+ private:
+  using Objects = std::vector<std::shared_ptr<Object>>;
+
+  void lock(Object& object) const;
+  void unlock(Object& object) const;
+  void lock_in_order(Objects objects);
+
+  ObjectId id_;
   std::shared_ptr<Object> object_;
   Access access_;
+  std::mutex widening_;  // The items of a read may run on several threads.
+  bool widened_ = false;
+  Objects held_;  // Once it is widened.
 };
 
 // A clock that advances only when it is read. Each write marks its object with the time.

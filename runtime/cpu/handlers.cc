@@ -25,8 +25,9 @@ __attribute__((noinline)) void run_method(Call call) {
   const Kernel& kernel = *call.site.kernel;
   ObjectId id;
   std::memcpy(id.data(), call.arguments[kernel.layout.arguments.size()]->data, sizeof id);
-  const ObjectLock object(id, call.site.object_type, kernel.layout.access);
+  ObjectLock object(id, call.site.object_type, kernel.layout.access);
   call.self = object.self();
+  call.lock = &object;
   kernel.run(call);
 }
 

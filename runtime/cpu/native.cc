@@ -109,7 +109,7 @@ class NativeKernel::Range {
         batch_(batch),
         failure_(failure),
         first_(first),
-        context_(call.xla) {}
+        context_(call.xla, call.lock) {}
 
   bool operator()(const JsArray* arrays, int64_t count) {
     return kernel_.layout.value ? run_on_values(arrays, count) : run(arrays, count, call_.self);

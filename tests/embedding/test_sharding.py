@@ -36,7 +36,10 @@ def batch(seed, count=4096):
 
 
 def assert_same(ours, single):
-    np.testing.assert_equal(ours.export(), single.export())
+    """Devices sum their own gradients first, so rows differ by rounding, and nothing else does."""
+    (keys, rows), (same_keys, same_rows) = ours.export(), single.export()
+    np.testing.assert_array_equal(keys, same_keys)
+    np.testing.assert_allclose(rows, same_rows, rtol=0, atol=1e-6)
     assert ours.stats() | {"bytes": 0} == single.stats() | {"bytes": 0}
 
 
@@ -46,7 +49,7 @@ def assert_same(ours, single):
     ids=str,
 )
 @pytest.mark.several_devices
-def test_four_shards_match_one_table_bit_for_bit(bounds):
+def test_four_shards_match_one_table(bounds):
     mesh = line(4)
     split = embedding.Table(3, mesh=mesh, axis="x", **OPTIONS, **bounds)
     single = embedding.Table(3, **OPTIONS, **bounds)
@@ -64,7 +67,7 @@ def test_four_shards_match_one_table_bit_for_bit(bounds):
     assert_same(split, single)
     assert int(split.size()) == int(single.size())
     ids = batch(9, 101)[0]
-    np.testing.assert_array_equal(split.lookup(ids), single.lookup(ids))
+    np.testing.assert_allclose(split.lookup(ids), single.lookup(ids), rtol=0, atol=1e-6)
     np.testing.assert_array_equal(split.contains(ids), single.contains(ids), strict=True)
 
 
@@ -226,6 +229,7 @@ def test_two_processes_match_one(tmp_path):
         port = probe.getsockname()[1]
     codes = [WORKER.format(port=port, rank=r, folder=folder, inputs=inputs) for r in (0, 1)]
     with ThreadPoolExecutor() as pool:
-        for output in pool.map(run_python, codes):
-            assert f"rows {single.export()[1].tobytes().hex()}" in output
-    assert_same(embedding.Table.load(folder), single)
+        outputs = list(pool.map(run_python, codes))
+    saved = embedding.Table.load(folder)
+    assert all(f"rows {saved.export()[1].tobytes().hex()}" in output for output in outputs)
+    assert_same(saved, single)

@@ -156,7 +156,6 @@ def test_a_closed_table_is_an_error():
         (lambda t: t.step(learning_rate=np.ones(2)), "'learning_rate' has shape"),
         (lambda t: t.lookup([1], pool="max"), "'sum', 'mean' or None"),
         (lambda t: t.lookup(1, pool="sum"), "at least one axis"),
-        (lambda t: t.lookup([1], weights=[1]), "needs pool="),
         (lambda t: t.lookup([1], pool="sum", weights=[1, 2]), "'weights' has shape"),
         (lambda t: t.embed([1], 3), "'anchor' holds no float"),
         (lambda t: jax.jit(t.export)(), "export is eager only"),

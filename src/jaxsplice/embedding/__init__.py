@@ -8,7 +8,9 @@ Example:
     Array([-2., -2.], dtype=float32)
 """
 
+from jaxsplice.embedding._bags import Bags
 from jaxsplice.embedding._checkpoint.manifest import CheckpointError
+from jaxsplice.embedding._collection import Collection
 from jaxsplice.embedding._initializers import Normal, Uniform, Zeros
 from jaxsplice.embedding._keys import Keys, keys
 from jaxsplice.embedding._optimizers import SGD, Adagrad, Adam, RowwiseAdagrad
@@ -18,7 +20,9 @@ __all__ = [
     "SGD",
     "Adagrad",
     "Adam",
+    "Bags",
     "CheckpointError",
+    "Collection",
     "Keys",
     "Normal",
     "RowwiseAdagrad",

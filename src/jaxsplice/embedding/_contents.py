@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 import jaxsplice as js
-from jaxsplice.embedding._keys import from_words
+from jaxsplice.embedding._keys import as_words, from_words
 from jaxsplice.embedding._settings import Settings
 from jaxsplice.embedding._shards import Shards
 
@@ -21,6 +21,8 @@ class Counts:
     evictions: int
     waiting: int  # Keys that were seen too seldom to be admitted.
     pending: int  # Keys with a gradient for the next step.
+    non_finite: int  # Rows with a NaN or an infinity, in them or in their optimizer state.
+    steps: int  # The same on every shard.
 
 
 def counts_by_shard(caller: str, shards: Shards) -> list[Counts]:
@@ -28,8 +30,9 @@ def counts_by_shard(caller: str, shards: Shards) -> list[Counts]:
 
 
 def counts(caller: str, shards: Shards) -> Counts:
-    columns = zip(*map(dataclasses.astuple, counts_by_shard(caller, shards)), strict=True)
-    return Counts(*map(sum, columns))
+    parts = counts_by_shard(caller, shards)
+    columns = zip(*map(dataclasses.astuple, parts), strict=True)
+    return dataclasses.replace(Counts(*map(sum, columns)), steps=parts[0].steps)
 
 
 def settings(caller: str, shards: Shards) -> Settings:
@@ -40,13 +43,19 @@ def settings(caller: str, shards: Shards) -> Settings:
     return Settings.from_json(json.loads(_now(caller, shards, "describe")[0].tobytes()))
 
 
-def export(shards: Shards) -> tuple[np.ndarray, np.ndarray]:
+def export(shards: Shards, since: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The keys of all shards in ascending order, and their rows."""
-    most = max(part.size for part in counts_by_shard("Table.export", shards))
-    room = -1
-    while most > room:  # Again only if another thread made the table grow.
+    by_shard = counts_by_shard("Table.export", shards)
+    if since is not None and since > by_shard[0].steps:
+        raise js.Error(
+            f"Table.export: since={since}, but the table has made only {by_shard[0].steps} steps; "
+            "pass an earlier result of its steps()"
+        )
+    after = as_words(np.array(-1 if since is None else since, np.int64))
+    most, room = max(part.size for part in by_shard) if since is None else 0, -1
+    while most > room:  # Again once the count is known, or if another thread made the table grow.
         room = _round_up(most)
-        parts = [jax.device_get(part) for part in shards.each("contents", room=room)]
+        parts = [jax.device_get(part) for part in shards.each("contents", after, room=room)]
         most = max(int(size) for size, _, _ in parts)
     keys = np.concatenate([from_words(words[:size]) for size, words, _ in parts])
     blocks = [rows[:size] for size, _, rows in parts]

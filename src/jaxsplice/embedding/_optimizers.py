@@ -1,4 +1,8 @@
-"""The optimizers that run inside a table. A step changes only the rows that have a gradient."""
+"""The optimizers that run inside a table. A step changes only the rows that have a gradient.
+
+`weight_decay` is decoupled, as in `optax.adamw`: such a row also loses
+`learning_rate * weight_decay` of itself, which the optimizer's state never sees.
+"""
 
 import dataclasses
 import enum
@@ -17,12 +21,12 @@ class _Kind(enum.IntEnum):
 
 
 def _statics(
-    kind: _Kind, state_dim: int, learning_rate: float, **numbers: float
+    kind: _Kind, state_dim: int, options: "Optimizer", **numbers: float
 ) -> dict[str, float]:
     """The optimizer's arguments to the C++ constructor. Those not in `numbers` are zero."""
     unused = dict.fromkeys(("b1", "b2", "eps", "initial_state"), 0.0)
-    common = {"optimizer": int(kind), "state_dim": state_dim, "learning_rate": learning_rate}
-    return common | unused | numbers
+    common = {"learning_rate": options.learning_rate, "weight_decay": options.weight_decay}
+    return {"optimizer": int(kind), "state_dim": state_dim} | common | unused | numbers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,17 +39,19 @@ class SGD:
 
     learning_rate: float
     momentum: float = 0.0
+    weight_decay: float = dataclasses.field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         if self.momentum is None:  # Optax's spelling of no momentum.
             object.__setattr__(self, "momentum", 0.0)
         set_real(self, "learning_rate")
         set_real(self, "momentum", below=1)
+        set_real(self, "weight_decay")
 
     def _statics(self, dim: int) -> dict[str, float]:
         if not self.momentum:
-            return _statics(_Kind.SGD, 0, self.learning_rate)
-        return _statics(_Kind.MOMENTUM, dim, self.learning_rate, b1=self.momentum)
+            return _statics(_Kind.SGD, 0, self)
+        return _statics(_Kind.MOMENTUM, dim, self, b1=self.momentum)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +65,7 @@ class Adagrad:
     learning_rate: float
     initial_accumulator_value: float = 0.1
     eps: float = 1e-7
+    weight_decay: float = dataclasses.field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -66,7 +73,7 @@ class Adagrad:
 
     def _statics(self, dim: int) -> dict[str, float]:
         start = self.initial_accumulator_value
-        return _statics(_Kind.ADAGRAD, dim, self.learning_rate, eps=self.eps, initial_state=start)
+        return _statics(_Kind.ADAGRAD, dim, self, eps=self.eps, initial_state=start)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,16 +102,18 @@ class Adam:
     b1: float = 0.9
     b2: float = 0.999
     eps: float = 1e-8
+    weight_decay: float = dataclasses.field(default=0.0, kw_only=True)
 
     def __post_init__(self) -> None:
         set_real(self, "learning_rate")
         set_real(self, "b1", below=1)
         set_real(self, "b2", below=1)
         set_real(self, "eps")
+        set_real(self, "weight_decay")
 
     def _statics(self, dim: int) -> dict[str, float]:
         moments = {"b1": self.b1, "b2": self.b2, "eps": self.eps}
-        return _statics(_Kind.ADAM, 2 * dim, self.learning_rate, **moments)
+        return _statics(_Kind.ADAM, 2 * dim, self, **moments)
 
 
 Optimizer = SGD | Adagrad | RowwiseAdagrad | Adam

@@ -1,12 +1,14 @@
-"""Checks of the numbers that configure a table."""
+"""Checks of the numbers that configure a table, or that its methods take."""
 
 import math
 from collections.abc import Collection
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxsplice as js
+from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 _ARRAYS = (np.generic, np.ndarray, jax.Array)
@@ -47,6 +49,18 @@ def set_real(options: object, name: str, low: float = 0, below: float = math.inf
     raise OptionError(
         f"{type(options).__name__}: '{name}' must be a finite number{bounds}, not {value!r}{cure}"
     )
+
+
+def floats(
+    caller: str, name: str, values: FloatsLike, shape: tuple[int, ...] | None = None
+) -> HostOrDeviceArray:
+    """`values` as float32, which must have `shape` if one is given."""
+    array = values if isinstance(values, jax.Array) else np.asarray(values)
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (np.floating, np.integer, np.bool_)):
+        raise js.SignatureError(f"{caller}: '{name}' must be real numbers, not {array.dtype}")
+    if shape is not None and array.shape != shape:
+        raise js.SignatureError(f"{caller}: '{name}' has shape {array.shape}, but needs {shape}")
+    return array if array.dtype == np.float32 else array.astype(np.float32)
 
 
 def _scalar(value: object) -> object:

@@ -4,6 +4,7 @@ The rules wrap the routing between shards, so JAX never differentiates a collect
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -11,57 +12,43 @@ import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 import jaxsplice as js
+from jaxsplice.embedding._feature import Feature, normalised
+from jaxsplice.embedding._layout import typed_like
 from jaxsplice.embedding._shards import Shards
-from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray
+from jaxsplice.embedding._tables import Group, groups
+from jaxsplice.embedding._types import HostOrDeviceArray
 
 Anchors = list[float | HostOrDeviceArray]
 """Values being differentiated. Passing them in is what makes JAX run a read's backward pass."""
 
+_ZERO = np.zeros((), np.uint32)
+
 
 def read(
-    caller: str,
-    shards: Shards,
-    ids: HostOrDeviceArray,
-    anchor: Anchors | None,
-    pool: str | None,
-    weights: FloatsLike | None,
-) -> jax.Array:
-    """The rows of `ids`, pooled or not. With an anchor, their cotangents accumulate."""
-    if anchor is not None:
-        # This zero leaves the ids as they are, but batches them under every enclosing vmap. A write
-        # runs for every lane, and unbatched rows get the cotangent of all lanes together, which
-        # would then be counted once a lane.
-        ids = ids | shards.each("every_lane", np.uint32(0))[0]
-    if pool is None:
-        if weights is not None:
-            raise js.SignatureError(f'{caller}: weights= needs pool="sum" or pool="mean"')
-        return shards.read("lookup", ids) if anchor is None else _rows(shards, ids, None, anchor)
-    if pool not in ("sum", "mean"):
-        raise js.SignatureError(f"{caller}: 'pool' must be 'sum', 'mean' or None, not {pool!r}")
-    shape = ids.shape[:-1]
-    if not shape:
-        raise js.SignatureError(f"{caller}: pool= needs ids with at least one axis, got one key")
-    bag_weights = _bag_weights(caller, weights, shape)
-    sums = _rows(shards, ids, bag_weights, anchor)
-    if pool == "sum":
-        return sums
-    total = bag_weights.sum(axis=-1, keepdims=True)
-    return jnp.where(total == 0, 0, sums / jnp.where(total == 0, 1, total))
+    tables: Sequence[Shards], features: Sequence[Feature], anchor: Anchors | None
+) -> list[jax.Array]:
+    """The rows of each feature, pooled or not. With an anchor, their cotangents accumulate."""
+    reads, order = [], []
+    for member in groups(tables):
+        own = [index for index, each in enumerate(features) if each.table in member.places]
+        order += own
+        renumbered = [
+            dataclasses.replace(features[f], table=member.places.index(features[f].table))
+            for f in own
+        ]
+        # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
+        # unbatched rows get the cotangent of all lanes together, which would then be counted once
+        # a lane.
+        first = member.group.tables[0]
+        lanes = first.each("every_lane", _ZERO)[0] if anchor and own else _ZERO
+        reads.append(_Read(member.group, renumbered, lanes))
+    weighted = any(each.weights is not None for each in features)
+    by_group = _rows(reads, anchor) if anchor or weighted else _forward(reads)
+    sums = dict(zip(order, (each for own in by_group for each in own), strict=True))
+    return [normalised(each, sums[index]) for index, each in enumerate(features)]
 
 
-def floats(
-    caller: str, name: str, values: FloatsLike, shape: tuple[int, ...] | None = None
-) -> HostOrDeviceArray:
-    """`values` as float32, which must have `shape` if one is given."""
-    array = values if isinstance(values, jax.Array) else np.asarray(values)
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (np.floating, np.integer, np.bool_)):
-        raise js.SignatureError(f"{caller}: '{name}' must be real numbers, not {array.dtype}")
-    if shape is not None and array.shape != shape:
-        raise js.SignatureError(f"{caller}: '{name}' has shape {array.shape}, but needs {shape}")
-    return array if array.dtype == np.float32 else array.astype(np.float32)
-
-
-def anchors(anchor: object) -> Anchors:
+def anchors(caller: str, anchor: object) -> Anchors:
     """The float arrays in `anchor`."""
     leaves = [
         leaf
@@ -71,38 +58,31 @@ def anchors(anchor: object) -> Anchors:
     ]
     if not leaves:
         raise js.SignatureError(
-            "Table.embed: 'anchor' holds no float array. JAX runs a backward pass only for a call "
+            f"{caller}: 'anchor' holds no float array. JAX runs a backward pass only for a call "
             "that something differentiated goes into, so pass one of the parameters that jax.grad "
             "is taken against: table.embed(ids, params['bias']). To only read, call lookup(ids)"
         )
     return leaves
 
 
-def _bag_weights(caller: str, weights: FloatsLike | None, shape: tuple[int, ...]) -> jax.Array:
-    array = floats(caller, "weights", 1.0 if weights is None else weights)
-    try:
-        return jnp.broadcast_to(array, shape)
-    except (TypeError, ValueError):
-        raise js.SignatureError(
-            f"{caller}: 'weights' has shape {array.shape}, but 'ids' has shape {shape}"
-        ) from None
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Read:
+    """One group's part of a call."""
+
+    group: Group
+    features: list[Feature]
+    lanes: HostOrDeviceArray
 
 
 @jax.custom_vjp
-def _rows(
-    shards: Shards,
-    ids: HostOrDeviceArray,
-    weights: HostOrDeviceArray | None,
-    anchor: Anchors | None,
-) -> jax.Array:
-    """The rows of `ids`, or with `weights` each bag's weighted sum, as a differentiable call."""
-    return _forward(shards, ids, weights)
+def _rows(reads: list[_Read], anchor: Anchors | None) -> list[list[jax.Array]]:
+    """Each bag's weighted sum of rows, as a differentiable call."""
+    return _forward(reads)
 
 
-def _forward(
-    shards: Shards, ids: HostOrDeviceArray, weights: HostOrDeviceArray | None
-) -> jax.Array:
-    return shards.read("lookup", ids) if weights is None else shards.read("pool", ids, weights)
+def _forward(reads: list[_Read]) -> list[list[jax.Array]]:
+    return [each.group.read(each.features, each.lanes) if each.features else [] for each in reads]
 
 
 @jax.tree_util.register_dataclass
@@ -110,49 +90,59 @@ def _forward(
 class _Saved:
     """What the backward pass needs from the forward one."""
 
-    shards: Shards
-    ids: HostOrDeviceArray
-    weights: HostOrDeviceArray | None
-    version: jax.Array | None  # Of the rows that were read, if the weights are differentiated.
+    reads: list[_Read]
+    # For each feature whose weights are differentiated, the version of the rows that were read.
+    versions: list[list[jax.Array | None]]
     accumulates: bool = dataclasses.field(metadata={"static": True})
 
 
-def _rows_forward(*primals: CustomVJPPrimal) -> tuple[jax.Array, _Saved]:
-    shards, ids, weights, anchor = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
-    differentiated = weights is not None and primals[2].perturbed
-    version = shards.each("version")[0] if differentiated else None
-    return _forward(shards, ids, weights), _Saved(shards, ids, weights, version, bool(anchor))
+def _rows_forward(*primals: list[CustomVJPPrimal]) -> tuple[list[list[jax.Array]], _Saved]:
+    reads, anchor = jax.custom_derivatives.custom_vjp_primal_tree_values(primals)
+    moves = jax.tree.map(lambda primal: primal.perturbed, primals[0])
+    if any(each.default for read in moves for each in read.features):
+        raise js.Error("lookup has no derivative in 'default'; pass stop_gradient(default)")
+    versions = [
+        [
+            read.group.tables[each.table].each("version")[0] if each.weights else None
+            for each in moving.features
+        ]
+        for read, moving in zip(reads, moves, strict=True)
+    ]
+    # JAX may cut an empty result off from the loss, and then never run the backward pass that
+    # `step` asks for. It would add nothing, so it is counted now.
+    if anchor and not all(each.bags for read in reads for each in read.features):
+        for read in reads:
+            read.group.accumulate([], [])
+    return _forward(reads), _Saved(reads, versions, bool(anchor))
 
 
 def _rows_backward(
-    saved: _Saved, cotangent: jax.Array | SymbolicZero
-) -> tuple[None, None, jax.Array | None, None]:
-    """Gives the weights their gradient, and adds that of the rows to the table for `step`."""
-    shards, ids, weights = saved.shards, saved.ids, saved.weights
-    if isinstance(cotangent, SymbolicZero):
-        return None, None, None, None
-    of_weights = None
-    if saved.version is not None:
-        of_weights = shards.read("pool_transpose", ids, cotangent, saved.version)
-    if saved.accumulates:
-        _accumulate(shards, ids, weights, cotangent)
-    return None, None, of_weights, None
+    saved: _Saved, cotangents: list[list[jax.Array | SymbolicZero]]
+) -> tuple[list[_Read], None]:
+    """Gives the weights their gradients, and adds those of the rows to the tables for `step`."""
+    results = jax.tree.map(lambda _: None, saved.reads)
+    if all(isinstance(each, SymbolicZero) for own in cotangents for each in own):
+        return results, None
+    for read, versions, own, result in zip(
+        saved.reads, saved.versions, cotangents, results, strict=True
+    ):
+        used = {f: each for f, each in enumerate(own) if not isinstance(each, SymbolicZero)}
+        for f, cotangent in used.items():
+            if (version := versions[f]) is not None:
+                weights = _of_weights(read.group, read.features[f], cotangent, version)
+                result.features[f] = dataclasses.replace(result.features[f], weights=weights)
+        if saved.accumulates:
+            read.group.accumulate([read.features[f] for f in used], list(used.values()))
+    return results, None
 
 
-def _accumulate(
-    shards: Shards,
-    ids: HostOrDeviceArray,
-    weights: HostOrDeviceArray | None,
-    cotangent: HostOrDeviceArray,
-) -> None:
-    if not ids.size:
-        # Sends one empty bag, as `step` must know of this pass and no method sees an empty batch.
-        ids, weights = np.zeros((0, 2), np.uint32), np.zeros(0, np.float32)
-        cotangent = np.zeros(cotangent.shape[-1], np.float32)
-    if weights is None:
-        shards.write("accumulate", ids, cotangent)
-    else:
-        shards.write("accumulate_pooled", ids, weights, cotangent)
+def _of_weights(
+    group: Group, feature: Feature, cotangent: jax.Array, version: jax.Array
+) -> jax.Array:
+    assert feature.weights is not None
+    gradient = group.weigh(feature, cotangent)
+    group.tables[feature.table].each("require_version", version)
+    return typed_like(gradient, feature.weights, gradient.ndim)
 
 
 _rows.defvjp(_rows_forward, _rows_backward, symbolic_zeros=True)

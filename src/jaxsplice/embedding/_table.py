@@ -13,18 +13,22 @@ from jax.sharding import Mesh
 from numpy.typing import DTypeLike
 
 import jaxsplice as js
-from jaxsplice.embedding import _allocator, _contents, _rows, _shards
+from jaxsplice.embedding import _contents, _rows, _shards, _tables
+from jaxsplice.embedding._bags import Bags
 from jaxsplice.embedding._checkpoint import load, save, tfra
 from jaxsplice.embedding._checkpoint.manifest import CheckpointError
+from jaxsplice.embedding._feature import feature
+from jaxsplice.embedding._group import Change, Rate
 from jaxsplice.embedding._initializers import Initializer, Normal
 from jaxsplice.embedding._keys import as_words, to_words
 from jaxsplice.embedding._optimizers import SGD, Optimizer
-from jaxsplice.embedding._options import integer
+from jaxsplice.embedding._options import floats, integer
 from jaxsplice.embedding._settings import MAX_KEYS, Settings
 from jaxsplice.embedding._shards import Shards, Split
 from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray, IdsLike
 
 Folder = str | os.PathLike[str]
+_MOST_STEPS = 2**60
 
 
 class Table:
@@ -89,18 +93,23 @@ class Table:
         return self._dim
 
     def lookup(
-        self, ids: IdsLike, *, pool: str | None = None, weights: FloatsLike | None = None
+        self,
+        ids: IdsLike | Bags,
+        *,
+        pool: str | None = None,
+        weights: FloatsLike | None = None,
+        default: FloatsLike | None = None,
     ) -> jax.Array:
-        """Reads rows. A key that has none gives its initial row, and is not added.
+        """Reads rows. An unseen key gives `default` or else its initial row, and is not added.
 
-        `pool="sum"` or `"mean"` reduces the last axis of `ids`, weighted by `weights`. An id with
-        weight 0 is padding, and the mean of nothing but padding is zero.
+        `pool="sum"`, `"mean"` or `"sqrtn"` reduces each of some `Bags`, or the last axis of other
+        ids. `weights` multiply the rows. An id with weight 0 is padding, and padding gives zeros.
         """
-        return self._read("lookup", ids, None, pool, weights)
+        return self._read("Table.lookup", ids, None, pool, weights, default)
 
     def embed(
         self,
-        ids: IdsLike,
+        ids: IdsLike | Bags,
         anchor: object,
         *,
         pool: str | None = None,
@@ -111,34 +120,66 @@ class Table:
         `anchor` is any float array, or pytree of them, that is being differentiated: JAX runs no
         backward pass otherwise. Its value is not used, and its own gradient is zero.
         """
-        return self._read("embed", ids, _rows.anchors(anchor), pool, weights)
+        caller = "Table.embed"
+        return self._read(caller, ids, _rows.anchors(caller, anchor), pool, weights, None)
 
-    def step(self, *, learning_rate: FloatsLike | None = None) -> None:
+    def gradient_norm(self) -> jax.Array:
+        """The norm of the gradients that await a step, once they are summed for each key."""
+        return _tables.gradient_norm([self._shards])
+
+    def step(
+        self,
+        *,
+        learning_rate: FloatsLike | None = None,
+        scale: FloatsLike = 1.0,
+        skip: FloatsLike = False,
+    ) -> None:
         """Makes one optimizer step with the gradients accumulated since the last `step`.
 
-        `learning_rate`, which may be traced, replaces the optimizer's for this step.
+        Each argument may be traced.
+
+        Args:
+            learning_rate: Replaces the optimizer's for this step.
+            scale: Multiplies the gradients first, to clip them or to undo a loss scale.
+            skip: If true, the gradients are dropped and nothing else changes.
         """
-        self._shards.write("step", *_rate("Table.step", learning_rate))
+        _tables.step("Table.step", [self._shards], learning_rate, scale, skip)
+
+    def zero_grad(self) -> None:
+        """Drops the gradients that await a step."""
+        _tables.zero_grad([self._shards])
 
     def apply_gradients(
         self, ids: IdsLike, grads: FloatsLike, *, learning_rate: FloatsLike | None = None
     ) -> None:
         """Makes one optimizer step with these gradients. A repeated key's are summed."""
         words, gradients = self._with_rows("apply_gradients", ids, "grads", grads)
-        rate = _rate("Table.apply_gradients", learning_rate)
-        self._shards.write("apply_gradients", words, gradients, *rate)
+        rate = _tables.rate("Table.apply_gradients", learning_rate)
+        self._group.write(Change.APPLY_GRADIENTS, words, gradients, rate)
 
     def insert(self, ids: IdsLike, rows: FloatsLike) -> None:
         """Sets rows, with fresh optimizer state and no wait for admission. The last repeat wins."""
-        self._shards.write("insert", *self._with_rows("insert", ids, "rows", rows))
+        self._group.write(Change.INSERT, *self._with_rows("insert", ids, "rows", rows), Rate())
 
     def erase(self, ids: IdsLike) -> None:
         """Forgets keys. Absent ones are ignored."""
-        self._shards.write("erase", self._words("erase", ids))
+        self._group.write(Change.ERASE, self._words("erase", ids), None, Rate())
+
+    def expire(self, *, older_than: int) -> None:
+        """Erases the rows that were not written in the last `older_than` steps."""
+        age = integer("Table.expire", "older_than", older_than, 0, _MOST_STEPS)
+        self._shards.each("expire", as_words(np.array(age, np.int64)))
 
     def contains(self, ids: IdsLike) -> jax.Array:
         """Whether each key has a row."""
-        return self._shards.read("contains", self._words("contains", ids))
+        return self._group.contains(self._words("contains", ids))
+
+    def steps(self) -> jax.Array:
+        """How many optimizer steps it has made, as an `int32`. Skipped ones do not count."""
+        count = self._shards.each("step_count")[0]
+        if not isinstance(count, jax.core.Tracer):
+            self._shards.each("mark")
+        return jnp.asarray(count)
 
     def size(self) -> jax.Array:
         """How many keys have a row, as an `int32`. It stops at 2**31 - 1; `stats` does not."""
@@ -148,19 +189,25 @@ class Table:
     def reserve(self, count: int) -> None:
         """Allocates room for `count` keys in all, so that writes need not."""
         count = integer("Table.reserve", "count", count, 0, MAX_KEYS)
-        self._shards.presize(as_words(np.array(count, np.int64)))
+        self._shards.each("reserve", as_words(np.array(count, np.int64)))
 
     def stats(self) -> dict[str, int]:
         """The table's `size`, `bytes` of memory, `evictions`, and keys `waiting` for admission.
 
+        `non_finite` counts the rows that hold a NaN or an infinity, or whose optimizer state does.
         Eager only.
         """
         counts = _contents.counts("Table.stats", self._shards)
-        return {name: getattr(counts, name) for name in ("size", "bytes", "evictions", "waiting")}
+        names = ("size", "bytes", "evictions", "waiting", "non_finite")
+        return {name: getattr(counts, name) for name in names}
 
-    def export(self) -> tuple[np.ndarray, np.ndarray]:
-        """All keys in ascending order and their rows, as NumPy arrays. Eager only."""
-        keys, rows = _contents.export(self._shards)
+    def export(self, *, since: int | jax.Array | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """All keys in ascending order and their rows, as NumPy arrays. Eager only.
+
+        With `since`, an earlier result of `steps()`, only the rows that were written after that.
+        """
+        mark = None if since is None else integer("Table.export", "since", since, 0, _MOST_STEPS)
+        keys, rows = _contents.export(self._shards, mark)
         return keys.astype(self._key_dtype, copy=False), rows
 
     def save(self, folder: Folder) -> None:
@@ -220,26 +267,28 @@ class Table:
     def _words(self, method: str, ids: IdsLike) -> HostOrDeviceArray:
         return to_words(f"Table.{method}", ids, self._key_dtype)
 
+    @property
+    def _group(self) -> _tables.Group:
+        return _tables.group([self._shards])
+
     def _read(
         self,
-        method: str,
-        ids: IdsLike,
+        caller: str,
+        ids: IdsLike | Bags,
         anchor: _rows.Anchors | None,
         pool: str | None,
         weights: FloatsLike | None,
+        default: FloatsLike | None,
     ) -> jax.Array:
-        words = self._words(method, ids)
-        rows = _rows.read(f"Table.{method}", self._shards, words, anchor, pool, weights)
-        if isinstance(rows, jax.core.Tracer):
-            _allocator.expect_rows(4 * rows.size)
-        return rows
+        one = feature(caller, ids, pool, weights, default, dim=self._dim, key_dtype=self._key_dtype)
+        return _rows.read([self._shards], [one], anchor)[0]
 
     def _with_rows(
         self, method: str, ids: IdsLike, name: str, rows: FloatsLike
     ) -> tuple[HostOrDeviceArray, HostOrDeviceArray]:
         """The ids as words, and the argument called `name` as one `float32` row for each."""
         words = self._words(method, ids)
-        return words, _rows.floats(f"Table.{method}", name, rows, (*words.shape[:-1], self._dim))
+        return words, floats(f"Table.{method}", name, rows, (*words.shape[:-1], self._dim))
 
     @classmethod
     def _assemble(cls, static: tuple[int, str], children: Iterable[Shards]) -> "Table":
@@ -253,12 +302,3 @@ class Table:
 jax.tree_util.register_pytree_node(
     Table, lambda table: ([table._shards], (table._dim, table._key_dtype)), Table._assemble
 )
-
-
-def _rate(
-    caller: str, learning_rate: FloatsLike | None
-) -> tuple[HostOrDeviceArray, HostOrDeviceArray]:
-    """The `rate` and `scheduled` arguments of a step. Unscheduled, it uses the optimizer's own."""
-    if learning_rate is None:
-        return np.zeros((), np.float32), np.array(False)
-    return _rows.floats(caller, "learning_rate", learning_rate, ()), np.array(True)

@@ -47,14 +47,14 @@ def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, S
         with Progress(f"Loading {folder.name}", 2 * total) as progress:
             for path, file in zip(paths, saved.files, strict=True):
                 _check_contents(path, file, progress)
-            groups = _groups(settings)
+            groups = _groups(settings, saved.version)
             lengths = [_lengths(path, groups) for path in paths]
             counters = _counters(paths)
             shards = _shards.create(settings, mesh, axis)
             shards.each("restore_counters", as_words(counters))
             for path, by_group in zip(paths, lengths, strict=True):
                 for group, length in zip(groups, by_group, strict=True):
-                    _restore(shards, settings, path, group, length, progress)
+                    _restore(shards, settings, path, group, length, int(counters[0]), progress)
     counts = _contents.counts("Table.load", shards)
     loaded = [getattr(counts, group.counted_as) for group in groups]
     if loaded != np.sum(lengths, axis=0).tolist():
@@ -64,10 +64,11 @@ def load(folder: Path, mesh: Mesh | None, axis: str | None) -> tuple[Settings, S
     return settings, shards
 
 
-def _groups(settings: Settings) -> tuple[_Group, ...]:
+def _groups(settings: Settings, version: int) -> tuple[_Group, ...]:
     """The layout of a shard's file, apart from its counters. Each group starts with its keys."""
     rows = (
         _Tensor("keys", "I64"),
+        *([_Tensor("written", "I64")] if version > 1 else []),
         _Tensor("ranks", "I64", 2 if settings.capacity else 0),
         _Tensor("rows", "F32", settings.dim),
         _Tensor("state", "F32", settings.state_dim),
@@ -135,7 +136,13 @@ def _counters(paths: list[Path]) -> np.ndarray:
 
 
 def _restore(
-    shards: Shards, settings: Settings, path: Path, group: _Group, length: int, progress: Progress
+    shards: Shards,
+    settings: Settings,
+    path: Path,
+    group: _Group,
+    length: int,
+    steps: int,
+    progress: Progress,
 ) -> None:
     """Sends one group of a file to every shard, and each keeps the keys that it owns."""
     step = max(1, BLOCK_BYTES // (32 + 4 * (settings.dim + settings.state_dim)))
@@ -149,6 +156,12 @@ def _restore(
             raise CheckpointError(f"{path} is corrupt: its keys do not fit {settings.key_dtype}")
         if "ranks" in block and (block["ranks"][:, 1:] <= 0).any():
             raise CheckpointError(f"{path} is corrupt: its eviction ranks are not positive")
+        if "rows" in block:
+            # Version 1 does not say when a row was written, so it may have been last of all.
+            written = block.get("written", np.full(len(keys), 2 * steps + 1, np.int64))
+            if written.min() < 0 or written.max() > 2 * steps + 1:
+                raise CheckpointError(f"{path} is corrupt: a row was written at no step of its own")
+            block = {"keys": keys, "written": written} | block
         arrays = [as_words(x) if x.dtype == np.int64 else x for x in block.values()]
         shards.each(group.method, *arrays)
         js.sync()  # Blocks must not pile up in the queue.

@@ -17,7 +17,7 @@ from jaxsplice.embedding._settings import Settings
 
 NAME = "manifest.json"
 FORMAT = "jaxsplice.embedding"
-VERSION = 1
+VERSION = 2  # It adds the optimizer's weight decay, and when each row was written.
 SHARD_FILE = re.compile(r"shard-\d{5}-of-\d{5}\.[0-9a-f]{16}\.safetensors")
 _MAX_BYTES = 2**25
 
@@ -51,6 +51,7 @@ class Manifest:
 
     settings: Settings
     files: tuple[ShardFile, ...]
+    version: int = VERSION
 
 
 def write(folder: Path, manifest: Manifest) -> None:
@@ -86,14 +87,17 @@ def read(folder: Path) -> Manifest:
             f"{path} has format version {version}, which is newer than this release's version "
             f"{VERSION}; upgrade jaxsplice to load it"
         )
-    if fields.pop("sha256", None) != _checksum(fields) or version != VERSION:
+    if fields.pop("sha256", None) != _checksum(fields) or version not in (1, VERSION):
         raise CheckpointError(f"{path} is corrupt: its checksum or version does not match")
     try:
         files = tuple(ShardFile(**file) for file in fields["files"])
         names = {file.name for file in files if SHARD_FILE.fullmatch(file.name)}
         if not files or len(names) != len(files):
             raise ValueError("its list of files is wrong")
-        return Manifest(Settings.from_json(fields["table"]), files)
+        table = fields["table"]
+        if version == 1:
+            table["optimizer"] = {**table["optimizer"], "weight_decay": 0.0}
+        return Manifest(Settings.from_json(table), files, version)
     except (KeyError, TypeError, ValueError) as error:
         raise CheckpointError(f"{path} is corrupt: {error!r}") from error
 

@@ -5,34 +5,12 @@
 
 #include "buffer.h"
 #include "jaxsplice.h"
-#include "keys.h"
+#include "write.h"
 
 namespace embedding {
 
-// One distinct key of a write.
-struct Touch {
-  uint64_t key;
-  uint32_t count;  // How often it occurs.
-  uint32_t last;   // Its last position among the write's ids.
-};
-
-// The gradient of each id: that of its bag times its weight. Without pooling an id is its own bag.
-struct Gradients {
-  const float* rows;
-  int64_t dim;
-  const float* weights = nullptr;
-  uint32_t bag = 1;
-
-  const float* row(uint32_t position) const {
-    return rows + (weights ? position / bag : position) * dim;
-  }
-  float weight(uint32_t position) const { return weights ? weights[position] : 1; }
-};
-
 class Batch {
  public:
-  static constexpr int64_t kMaxIds = INT32_MAX;
-
   void reserve(int64_t count) {
     if (count > kMaxIds) throw std::length_error("one write takes at most 2^31 - 1 ids");
     cells_.reserve(spread(count) * count);
@@ -52,17 +30,18 @@ class Batch {
            order_.bytes() + ends_.bytes();
   }
 
-  // Finds the distinct keys and the positions of each, less padding and other shards' keys. Threads
-  // take a part of the keys each, which changes the order of the keys and nothing else.
-  void group(js::Context& context, Words ids, int64_t count, const float* weights, Shard shard) {
+  // Finds the distinct keys and the positions of each, less padding. Threads take a part of the
+  // keys each, which changes the order of the keys and nothing else.
+  void group(js::Context& context, const Write& write) {
+    const Words ids = write.ids;
+    const int64_t count = write.count;
     reserve(count);
     const uint32_t parts =
         std::clamp<int64_t>(count / 8192, 1, std::min(context.threads(), kMaxParts));
     uint8_t* __restrict part_of = part_of_.data();
     for (int64_t i = 0; i < count; ++i) part_of[i] = scale(ids[i] * 0x9e3779b97f4a7c15, parts);
-    for (int64_t i = 0; (weights || shard.count > 1) && i < count; ++i) {
-      const bool skip = (weights && weights[i] == 0) | !shard.owns(ids[i]);
-      part_of[i] |= -uint8_t{skip};
+    for (int64_t i = 0; write.rows.is_pooled() && i < count; ++i) {
+      part_of[i] |= -uint8_t{write.rows.is_padding(i)};
     }
     uint32_t begins[kMaxParts + 1] = {}, sizes[kMaxParts];
     for (uint32_t part = 0; part < parts; ++part) {
@@ -80,10 +59,13 @@ class Batch {
       std::memmove(&ends_[1] + size_, &ends_[1] + begins[part], sizes[part] * sizeof(uint32_t));
     }
     std::fill_n(&order_[begins[parts]], kAhead, 0);
+    if (write.shares) add_up(write.shares);
   }
 
   const Touch* touches() const { return touches_.data(); }
   uint32_t size() const { return size_; }
+  // Where the last occurrence of key `u` is in the write's arrays.
+  uint32_t last(uint32_t u) const { return order_[ends_[u + 1] - 1]; }
 
   // Covers the keys with calls of `body(begin, end, worker)`, where `worker < context.threads()`.
   // Ranges hold equal numbers of ids, not of keys, because a few keys may make up most of a batch.
@@ -102,9 +84,9 @@ class Batch {
 
   // The gradient of key `u` if it needs no arithmetic, or null.
   const float* lone(uint32_t u, const Gradients& gradients) const {
-    if (touches_[u].count != 1 || gradients.weights) return nullptr;
+    if (ends_[u + 1] - ends_[u] != 1 || gradients.weights) return nullptr;
     prefetch(gradients.row(order_[ends_[u] + kAhead]), gradients.dim);
-    return gradients.row(touches_[u].last);
+    return gradients.row(last(u));
   }
 
   // Sums the gradients of key `u` in the order of the ids, on top of `sum` if `onto`.
@@ -129,6 +111,19 @@ class Batch {
 
   // Cells for each id. A sparse table makes the probe's branch predictable.
   static size_t spread(int64_t count) { return count <= 1 << 17 ? 4 : 2; }
+
+  // Gives each key the count and the last position that it had before the devices grouped it.
+  void add_up(const Share* shares) {
+    for (uint32_t u = 0; u < size_; ++u) {
+      uint32_t *first = &order_[ends_[u]], *end = &order_[ends_[u + 1]], *latest = first, count = 0;
+      for (uint32_t* at = first; at < end; ++at) {
+        count += shares[*at].count;
+        if (shares[*at].last > shares[*latest].last) latest = at;
+      }
+      touches_[u].count = count, touches_[u].last = shares[*latest].last;
+      std::swap(*latest, end[-1]);
+    }
+  }
 
   // Groups the `length` ids of one part, in the buffers from `begin` on. Returns how many keys.
   [[gnu::noinline]] uint32_t group_part(Words ids, int64_t count, uint8_t part, uint32_t begin,

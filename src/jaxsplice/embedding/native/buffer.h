@@ -172,6 +172,22 @@ class RowCopier {
   bool stream_;
 };
 
+inline bool is_finite(const float* row, int64_t width) {
+  constexpr uint32_t kExponent = 0x7f800000;
+  uint32_t most = 0;
+  for (int64_t j = 0; j < width; ++j) {
+    most = std::max(most, __builtin_bit_cast(uint32_t, row[j]) & kExponent);
+  }
+  return most != kExponent;
+}
+
+inline float dot(const float* a, const float* b, int64_t width) {
+  float sum = 0;
+#pragma omp simd reduction(+ : sum)
+  for (int64_t j = 0; j < width; ++j) sum += a[j] * b[j];
+  return sum;
+}
+
 inline void add_row(float* __restrict to, float weight, const float* __restrict from,
                     int64_t width) {
 #pragma omp simd

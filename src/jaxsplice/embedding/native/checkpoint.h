@@ -73,6 +73,7 @@ inline void save(const Table& table, js::In<uint8_t, 2> paths, bool wanted, int3
   TensorFile file(std::string(path, path + paths.shape(1)).c_str());
   file.declare("counters", "I64", 5);
   file.declare("keys", "I64", size);
+  file.declare("written", "I64", size);
   file.declare("ranks", "I64", size, 2 * store.ranked);
   file.declare("waiting_keys", "I64", waiting.size());
   file.declare("pending_keys", "I64", pending.size);
@@ -85,6 +86,10 @@ inline void save(const Table& table, js::In<uint8_t, 2> paths, bool wanted, int3
 
   file.write(counters, 5);
   file.write(store.keys.data(), size);
+  for (size_t slot = 0; slot < size; ++slot) {
+    const uint64_t written = store.stamps[slot].written;
+    file.write(&written, 1);
+  }
   file.write(store.ranks.data(), size * store.ranked);
   waiting.each([&](uint64_t key, uint32_t) { file.write(&key, 1); });
   for (size_t p = 0; p < pending.size; ++p) file.write(&pending.touches[p].key, 1);
@@ -107,9 +112,11 @@ inline void restore_counters(Table& table, Ids words) {
   table.steps = counters[0], table.clock = counters[1];
   table.pending.ids = counters[2], table.pending.passes = counters[3];
   table.evictions = table.shard.index ? 0 : counters[4];
+  table.marked = true;  // The process that saved it may have handed out this count of steps.
 }
 
-inline void restore_rows(Table& table, Ids ids, js::In<uint32_t, 3> ranks, Rows rows, Rows state) {
+inline void restore_rows(Table& table, Ids ids, Ids written, js::In<uint32_t, 3> ranks, Rows rows,
+                         Rows state) {
   Store& store = table.store;
   const Words keys{ids.data()}, rank{ranks.data()};
   const size_t most = store.size() + ids.shape(0);
@@ -119,6 +126,7 @@ inline void restore_rows(Table& table, Ids ids, js::In<uint32_t, 3> ranks, Rows 
     const uint32_t slot = store.append(keys[i]);
     copy_row(store.row(slot), rows.data() + i * store.dim, store.dim);
     copy_row(store.state(slot), state.data() + i * store.state_dim, store.state_dim);
+    store.stamp(slot, Words{written.data()}[i], store.row(slot));
     if (store.ranked) store.ranks[slot] = {rank[2 * i], rank[2 * i + 1]};
   });
 }

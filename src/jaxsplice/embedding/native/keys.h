@@ -32,7 +32,8 @@ inline uint64_t scale(uint64_t hash, uint64_t count) { return (hash >> 32) * cou
 struct Shard {
   uint32_t index = 0, count = 1;
   // The low bits decide, so that a shard's keys still spread over its whole index.
-  bool owns(uint64_t key) const { return count == 1 || scale(mix(key) << 32, count) == index; }
+  static uint32_t owner(uint64_t key, uint32_t count) { return scale(mix(key) << 32, count); }
+  bool owns(uint64_t key) const { return count == 1 || owner(key, count) == index; }
 };
 
 }  // namespace embedding

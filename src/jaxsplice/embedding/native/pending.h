@@ -2,6 +2,7 @@
 #pragma once
 
 #include "batch.h"
+#include "distinct.h"
 #include "index.h"
 
 namespace embedding {
@@ -13,32 +14,25 @@ struct Pending {
   uint64_t ids = 0;     // Ids seen, on all shards.
   uint64_t passes = 0;  // Backward passes through `embed`.
 
-  void reserve(size_t more, int64_t dim) {
+  // Makes room for `more` keys, from `count` ids in `writes` writes.
+  void reserve(size_t more, int64_t dim, uint64_t count = 0, size_t writes = 1) {
+    if (ids + count > kMaxIds) {
+      throw std::length_error("more than 2^31 - 1 ids were accumulated; call step() sooner");
+    }
     touches.reserve(size + more);
     sums.reserve((size + more) * dim);
     places_.reserve(more);
-    if (size) index_.reserve(size + more);
+    if (size || writes > 1) index_.reserve(size + more);
   }
 
   size_t bytes() const { return touches.bytes() + sums.bytes() + places_.bytes() + index_.bytes(); }
 
-  void add(js::Context& context, const Batch& batch, int64_t count, const Gradients& gradients,
-           int64_t grain) {
-    if (ids + count > Batch::kMaxIds) {
-      throw std::length_error("more than 2^31 - 1 ids were accumulated; call step() sooner");
-    }
+  // Adds a write that `batch` has grouped. Threads take some keys each.
+  void add(js::Context& context, const Batch& batch, const Write& write, int64_t grain) {
+    const Gradients& gradients = write.rows;
     const int64_t dim = gradients.dim;
     const uint32_t before = size;
-    reserve(batch.size(), dim);
-    update_index();
-    for (uint32_t u = 0; u < batch.size(); ++u) {
-      const Touch& touch = batch.touches()[u];
-      uint32_t place = before ? index_.get(touch.key) : kAbsent;
-      if (place == kAbsent) touches[place = size++] = {touch.key, 0, 0};
-      touches[place].count += touch.count;
-      touches[place].last = ids + touch.last;
-      places_[u] = place;
-    }
+    place(batch.touches(), batch.size(), write);
     batch.each(context, grain, [&](int64_t begin, int64_t end, int64_t) {
       const RowCopier copy(sums.data(), size, dim);
       for (int64_t u = begin; u < end; ++u) {
@@ -51,7 +45,37 @@ struct Pending {
         }
       }
     });
-    ids += count, ++passes;
+  }
+
+  // The same sums on one thread, which needs no sort and reads the gradients in sequence.
+  void add(js::Context& context, const Write& write) {
+    const Gradients gradients = write.rows;
+    const int64_t dim = gradients.dim;
+    const uint32_t before = size;
+    const Distinct distinct(context, write.ids, write.count,
+                            [&](int64_t i) { return gradients.is_padding(i); });
+    place(distinct.touches, distinct.size, write);
+    float* const first = sums.data();
+    const uint32_t *places = places_.data(), *numbers = distinct.numbers;
+    std::fill(first + before * dim, first + size * dim, -0.0f);  // Adding to it changes no bit.
+    for (int64_t i = 0; i < write.count; ++i) {
+      if (numbers[i] == kAbsent) continue;
+      add_row(first + places[numbers[i]] * dim, gradients.weight(i), gradients.row(i), dim);
+    }
+  }
+
+  // In double precision, so that gradients under a large loss scale do not overflow.
+  double sum_of_squares(int64_t dim) const {
+    double part[16] = {}, total = 0;
+    const float* x = sums.data();
+    const int64_t count = size * dim;
+    int64_t j = 0;
+    for (; j + 16 <= count; j += 16) {
+      for (int k = 0; k < 16; ++k) part[k] += double(x[j + k]) * x[j + k];
+    }
+    for (; j < count; ++j) total += double(x[j]) * x[j];
+    for (double each : part) total += each;
+    return total;
   }
 
   void restore(const Touch& touch, const float* sum, int64_t dim) {
@@ -68,6 +92,22 @@ struct Pending {
   }
 
  private:
+  // Finds or makes a sum for each of a write's distinct keys.
+  void place(const Touch* distinct, uint32_t count, const Write& write) {
+    const uint32_t before = size;
+    reserve(count, write.rows.dim, write.span);
+    update_index();
+    for (uint32_t u = 0; u < count; ++u) {
+      const Touch& touch = distinct[u];
+      uint32_t place = before ? index_.get(touch.key) : kAbsent;
+      if (place == kAbsent) touches[place = size++] = {touch.key, 0, 0};
+      touches[place].count += touch.count;
+      touches[place].last = ids + touch.last;
+      places_[u] = place;
+    }
+    ids += write.span;
+  }
+
   // Most steps have one backward pass, so the index is not built until a second one comes.
   void update_index() {
     for (uint32_t p = index_.size(); p < size; ++p) index_.add(touches[p].key, p);

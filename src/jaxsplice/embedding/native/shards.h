@@ -1,10 +1,10 @@
-// What the shards of one table agree on. Every shard sees every id of a write, so their clocks and
+// What the shards of one table agree on. Each is told how many ids a write has, so their clocks and
 // step counts stay equal; JAX's collectives carry the rest between these calls.
 #pragma once
 
 #include <vector>
 
-#include "table.h"
+#include "tables.h"
 
 namespace embedding {
 
@@ -12,53 +12,17 @@ inline void become_shard(Table& table, int32_t index, int32_t count) {
   table.shard = {uint32_t(index), uint32_t(count)};
 }
 
-// A write starts only when every shard has room for it. One that threw alone would leave half a
-// write behind, and the others waiting in their next collective.
-template <class Reserve>
-void try_to_reserve(Table& table, Reserve reserve) {
-  table.short_of_room = false;
-  try {
-    reserve();
-  } catch (const OutOfMemory&) {
-    table.short_of_room = true;
-  } catch (const std::length_error&) {
-    table.short_of_room = true;
-  }
-}
-
-inline void prepare(Table& table, js::Context& context, Ids ids, bool backward) {
-  size_t owned = 0;
-  for (int64_t i = 0; i < ids.shape(0); ++i) owned += table.shard.owns(Words{ids.data()}[i]);
-  try_to_reserve(table, [&] {
-    if (backward) return table.make_room_for_backward(ids.shape(0), owned);
-    table.make_room_for_write(context, ids.shape(0), owned);
-  });
-}
-
-inline void prepare_step(Table& table, js::Context& context) {
-  try_to_reserve(table, [&] { table.make_room_for_write(context, 0, table.pending.size); });
-}
-
-inline void prepare_total(Table& table, js::In<uint32_t, 1> words) {
+inline void reserve(Table& table, js::In<uint32_t, 1> words) {
   const uint64_t count =
       std::min(Words{words.data()}[0], table.capacity ? table.capacity : UINT64_MAX);
   // Hashing spreads keys evenly, to within a few standard deviations.
   const double mean = double(count) / table.shard.count;
   const size_t share = table.shard.count == 1 ? count : mean + 6 * std::sqrt(mean);
-  try_to_reserve(table, [&] { table.presize(share); });
-}
-
-inline void shortage(const Table& table, int32_t& count) { count = table.short_of_room; }
-
-inline void require_room(const Table&, int32_t shortages) {
-  if (shortages) throw OutOfMemory();
+  table.presize(share);
 }
 
 constexpr int64_t kOfferWords = 6150;  // As in the signatures of `offer` and `evict`.
 static_assert(sizeof(Offer) == 4 * kOfferWords);
-
-// Under vmap a write needs an argument that takes the batch. With it, the write still runs once.
-using Lanes = js::In<uint32_t, 1>;
 
 inline void choose_offer(Table& table, Lanes) {
   Offer& mine = table.offer;

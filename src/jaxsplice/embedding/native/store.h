@@ -1,6 +1,8 @@
 // The resident keys and their rows, packed in slots 0 to size() - 1.
 #pragma once
 
+#include <atomic>
+
 #include "index.h"
 
 namespace embedding {
@@ -15,6 +17,13 @@ struct Rank {
   }
 };
 
+// What is known of a row's last write.
+struct Stamp {
+  // Twice the table's count of steps, plus one if the row was inserted after that step.
+  uint64_t written : 63;
+  uint64_t non_finite : 1;  // Whether it left a NaN or an infinity in the row or its state.
+};
+
 struct Store {
   static constexpr size_t kMaxSize = INT32_MAX;
 
@@ -27,13 +36,16 @@ struct Store {
   Buffer<uint64_t> keys;
   Buffer<float> rows, states;
   Buffer<Rank> ranks;
+  Buffer<Stamp> stamps;
+  std::atomic<int64_t> non_finite{0};  // How many stamps say so.
 
   size_t size() const { return index.size(); }
   float* row(uint32_t slot) const { return rows.data() + slot * dim; }
   float* state(uint32_t slot) const { return states.data() + slot * state_dim; }
 
   size_t bytes() const {
-    return index.bytes() + keys.bytes() + rows.bytes() + states.bytes() + ranks.bytes();
+    return index.bytes() + keys.bytes() + rows.bytes() + states.bytes() + ranks.bytes() +
+           stamps.bytes();
   }
 
   // Keys that are evicted by the write that adds them never need a row, so the counts may differ.
@@ -44,6 +56,7 @@ struct Store {
     rows.reserve(row_count * dim);
     states.reserve(row_count * state_dim);
     keys.reserve(key_count);
+    stamps.reserve(key_count);
     if (ranked) ranks.reserve(key_count);
     index.reserve(key_count);
   }
@@ -52,16 +65,26 @@ struct Store {
   uint32_t append(uint64_t key) {
     uint32_t slot = size();
     keys[slot] = key;
+    stamps[slot] = {};
     index.add(key, slot);
     return slot;
+  }
+
+  // Records a write of the slot's state and of its row, whose values are also at `values`.
+  void stamp(uint32_t slot, uint64_t written, const float* values) {
+    const bool bad = !is_finite(values, dim) || (state_dim && !is_finite(state(slot), state_dim));
+    if (bad != stamps[slot].non_finite) non_finite += bad ? 1 : -1;
+    stamps[slot] = {written, bad};
   }
 
   // Moves the last key into the hole. Slots from `filled` on have no row to move yet.
   void remove(uint32_t slot, size_t filled) {
     index.remove(keys[slot]);
+    if (stamps[slot].non_finite) --non_finite;
     const uint32_t last = size();
     if (slot == last) return;
     *index.find(keys[slot] = keys[last]) = slot;
+    stamps[slot] = stamps[last];
     if (ranked) ranks[slot] = ranks[last];
     if (last >= filled) return;
     copy_row(row(slot), row(last), dim);

@@ -1,11 +1,13 @@
-// The table: reads, and writes that either happen whole or throw before changing anything.
+// One table, whose writes either happen whole or throw before changing anything.
 #pragma once
 
 #include <string>
 #include <string_view>
 
 #include "admission.h"
+#include "allocator.h"
 #include "eviction.h"
+#include "inbox.h"
 #include "initializer.h"
 #include "optimizer.h"
 #include "pending.h"
@@ -13,17 +15,22 @@
 namespace embedding {
 
 using Ids = js::In<uint32_t, 2>;
-using Bags = js::In<uint32_t, 3>;
 using Rows = js::In<float, 2>;
+
+// The learning rate of one step, if it is not the optimizer's own.
+struct Rate {
+  float value;
+  bool scheduled;
+};
 
 struct Table {
   // A `capacity` of 0 is no bound. `settings` is kept for Python, which wrote it.
   Table(int64_t dim, int64_t state_dim, int64_t optimizer, double learning_rate, double b1,
-        double b2, double eps, double initial_state, int64_t initializer, double offset,
-        double scale, int64_t seed, int64_t capacity, bool by_frequency, int64_t admit_after,
-        std::string_view settings)
-      : optimizer{Optimizer::Kind(optimizer), learning_rate, b1, b2, float(eps),
-                  float(initial_state)},
+        double b2, double eps, double initial_state, double weight_decay, int64_t initializer,
+        double offset, double scale, int64_t seed, int64_t capacity, bool by_frequency,
+        int64_t admit_after, std::string_view settings)
+      : optimizer{Optimizer::Kind(optimizer), learning_rate,      b1, b2, float(eps),
+                  float(initial_state),       float(weight_decay)},
         initializer(Initializer::Kind(initializer), offset, scale, seed),
         capacity(capacity),
         by_frequency(by_frequency),
@@ -42,101 +49,58 @@ struct Table {
   Victims victims;
   Offer offer{};
   Pending pending;
+  Inbox inbox;
+  mutable Appetite appetite;
   uint64_t steps = 0, clock = 0, evictions = 0;  // `clock` counts written ids, on all shards.
-  uint64_t newest = 0;         // The time of the last key that the last write added here, or 0.
-  uint32_t changes = 0;        // Differs after any write to the rows.
-  bool short_of_room = false;  // Set by a shard that could not prepare for a write.
+  uint64_t newest = 0;    // The time of the last key that the last write added here, or 0.
+  uint32_t changes = 0;   // Differs after any write to the rows.
+  bool marked = false;    // Whether `mark` was called since the last step.
+  bool inserted = false;  // Likewise for `insert`.
 
   size_t bytes() const {
     return store.bytes() + admission.waiting.bytes() + victims.bytes() + pending.bytes() +
-           batch_.bytes() + slots_.bytes() + sums_.bytes();
+           inbox.bytes() + batch_.bytes() + slots_.bytes() + sums_.bytes();
   }
 
-  // Reads. A shard gives zeros for keys that it does not own, so the shards' results add up.
+  // Rows in one task: about 50 microseconds of work.
+  int64_t grain() const { return std::max<int64_t>(1, kTask / (store.dim + 16)); }
+  static constexpr int64_t kTask = 1 << 17, kFindGrain = 4096;
 
-  void lookup(js::Context& context, Ids ids, js::Out<float, 2> rows) const {
-    const Words keys{ids.data()};
-    const int64_t dim = store.dim;
-    context.parallel_for(ids.shape(0), grain(), [&](int64_t begin, int64_t end) {
-      const RowCopier copy(rows.data(), ids.shape(0), dim);
-      store.find<true>(begin, end, keys, [&, out = rows.data()](int64_t i, uint32_t slot) {
-        if (slot != kAbsent) return copy(i, store.row(slot));
-        unseen(keys[i], out + i * dim);
-      });
-    });
-  }
-
-  void pool(js::Context& context, Bags ids, Rows weights, js::Out<float, 2> sums) const {
-    const int64_t dim = store.dim;
-    std::fill_n(sums.data(), ids.shape(1) ? 0 : sums.size(), 0.0f);
-    read_bags(context, ids, [&](int64_t bag, int64_t k, auto row) {
-      float* sum = sums.data() + bag * dim;
-      if (k == 0) std::fill_n(sum, dim, 0.0f);
-      if (weights(bag, k) != 0) add_row(sum, weights(bag, k), row(), dim);
-    });
-  }
-
-  // The transpose of `pool` in its weights, for the rows as they were at `when`.
-  void pool_transpose(js::Context& context, Bags ids, Rows cotangents, js::In<uint32_t, 1> when,
-                      js::Out<float, 2> weights) const {
-    for (int64_t bag = 0; bag < ids.shape(0); ++bag) {
-      if (when(bag) == changes) continue;
-      throw std::logic_error(
-          "the table was written between the forward and the backward pass, so the gradient of "
-          "'weights' is lost; write after the backward pass, or use stop_gradient(weights)");
-    }
-    read_bags(context, ids, [&](int64_t bag, int64_t k, auto row) {
-      const float *a = row(), *b = cotangents.data() + bag * store.dim;
-      float dot = 0;
-#pragma omp simd reduction(+ : dot)
-      for (int64_t j = 0; j < store.dim; ++j) dot += a[j] * b[j];
-      weights(bag, k) = dot;
-    });
-  }
-
-  void contains(js::Context& context, Ids ids, js::Out<bool, 1> found) const {
-    context.parallel_for(ids.shape(0), kFindGrain, [&](int64_t begin, int64_t end) {
-      store.find(begin, end, Words{ids.data()},
-                 [&](int64_t i, uint32_t slot) { found(i) = slot != kAbsent; });
-    });
-  }
-
-  // Writes.
-
-  void insert(js::Context& context, Ids ids, Rows rows) {
-    batch_.group(context, {ids.data()}, ids.shape(0), nullptr, shard);
-    const Touch* touches = batch_.touches();
-    place(context, touches, batch_.size(), ids.shape(0), /*force=*/true);
+  void insert(js::Context& context, const Write& write) {
+    batch_.group(context, write);
+    place(context, batch_.touches(), batch_.size(), write.span, /*force=*/true);
     context.parallel_for(batch_.size(), grain(), [&](int64_t begin, int64_t end) {
       const RowCopier copy(store.rows.data(), batch_.size(), store.dim);
       for (int64_t u = begin; u < end; ++u) {
-        if (u + 8 < end) prefetch(rows.data() + touches[u + 8].last * store.dim, store.dim);
+        if (u + 8 < end) prefetch(write.rows.row(batch_.last(u + 8)), store.dim);
         if (slots_[u] == kAbsent) continue;
         const uint32_t slot = slots_[u] & ~kFresh;
-        copy(slot, rows.data() + touches[u].last * store.dim);
+        const float* row = write.rows.row(batch_.last(u));
+        copy(slot, row);
         std::fill_n(store.state(slot), store.state_dim, optimizer.initial_state);
+        store.stamp(slot, 2 * steps + 1, row);
       }
     });
+    inserted = true;
     // A bulk load is not repeated, so its working memory is not worth keeping.
-    if (ids.shape(0) > 1 << 17) batch_.free(), slots_.free();
+    if (write.count > 1 << 17) batch_.free(), slots_.free();
   }
 
-  void erase(Ids ids) {
-    const Words keys{ids.data()};
-    store.find(0, ids.shape(0), keys, [&](int64_t i, uint32_t slot) {
-      if (slot == kAbsent) return admission.forget(keys[i]);
-      slot = store.index.get(keys[i]);
+  void erase(const Write& write) {
+    store.find(0, write.count, write.ids, [&](int64_t i, uint32_t slot) {
+      if (slot == kAbsent) return admission.forget(write.ids[i]);
+      slot = store.index.get(write.ids[i]);
       if (slot != kAbsent) store.remove(slot, store.size());
     });
     ++changes;
   }
 
-  void apply_gradients(js::Context& context, Ids ids, Rows rows, float rate, bool scheduled) {
-    const Gradients gradients{rows.data(), store.dim};
-    batch_.group(context, {ids.data()}, ids.shape(0), nullptr, shard);
+  void apply(js::Context& context, const Write& write, Rate rate) {
+    const Gradients& gradients = write.rows;
+    batch_.group(context, write);
     sums_.reserve(context.threads() * sum_stride());
-    place(context, batch_.touches(), batch_.size(), ids.shape(0), /*force=*/false);
-    const Optimizer::Step step = next_step(rate, scheduled);
+    place(context, batch_.touches(), batch_.size(), write.span, /*force=*/false);
+    const Optimizer::Step step = next_step(rate, 1);
     batch_.each(context, grain(), [&](int64_t begin, int64_t end, int64_t worker) {
       float* sum = &sums_[worker * sum_stride()];
       update(begin, end, step, [&](int64_t u) -> const float* {
@@ -147,33 +111,45 @@ struct Table {
     });
   }
 
-  void accumulate(js::Context& context, Ids ids, Rows rows) {
-    add_pending(context, {ids.data()}, ids.shape(0), {rows.data(), store.dim});
+  // `alone` says that the other threads have work of their own.
+  void add_pending(js::Context& context, const Write& write, bool alone) {
+    if (alone) return pending.add(context, write);
+    batch_.group(context, write);
+    pending.add(context, batch_, write, grain());
   }
 
-  void accumulate_pooled(js::Context& context, Bags ids, Rows weights, Rows rows) {
-    add_pending(context, {ids.data()}, weights.size(),
-                {rows.data(), store.dim, weights.data(), uint32_t(ids.shape(1))});
+  void require_backward_pass() const {
+    if (pending.passes) return;
+    throw std::logic_error(
+        "step() found no backward pass since the last step or zero_grad. JAX runs the backward "
+        "pass of embed(ids, anchor) only if the loss uses its result and the anchor is being "
+        "differentiated: pass as anchor one of the parameters that jax.grad is taken against");
   }
 
-  // Changes nothing. It is a write so that vmap batches it, whatever its argument.
-  void every_lane(js::In<uint32_t, 1> zero, js::Out<uint32_t, 1> same) {
-    std::copy(zero.begin(), zero.end(), same.begin());
-  }
-
-  void step(js::Context& context, float rate, bool scheduled) {
-    if (!pending.passes) {
-      throw std::logic_error(
-          "step() found no backward pass since the last step. JAX runs the backward pass of "
-          "embed(ids, anchor) only if the loss uses its result and the anchor is being "
-          "differentiated: pass as anchor one of the parameters that jax.grad is taken against");
-    }
+  void apply_pending(js::Context& context, Rate rate, float scale) {
     place(context, pending.touches.data(), pending.size, pending.ids, /*force=*/false);
-    const Optimizer::Step step = next_step(rate, scheduled);
+    const Optimizer::Step step = next_step(rate, scale);
     context.parallel_for(pending.size, grain(), [&](int64_t begin, int64_t end) {
       update(begin, end, step, [&](int64_t u) { return &pending.sums[u * store.dim]; });
     });
     pending.clear();
+  }
+
+  void expire(js::In<uint32_t, 1> words) {
+    const uint64_t age = Words{words.data()}[0];
+    for (size_t slot = store.size(); slot--;) {
+      if (steps - store.stamps[slot].written / 2 >= age) store.remove(slot, store.size());
+    }
+    ++changes;
+  }
+
+  // Called when the user reads the count of steps. Rows inserted so far are then not newer than
+  // that count, unless it was read before, and may be kept as a mark of that earlier time.
+  void mark() {
+    for (size_t slot = 0; inserted && !marked && slot < store.size(); ++slot) {
+      if (store.stamps[slot].written > 2 * steps) store.stamps[slot].written = 2 * steps;
+    }
+    marked = true;
   }
 
   // Makes room for `more` keys beyond the resident ones.
@@ -192,6 +168,7 @@ struct Table {
     std::fill(store.row(size), store.row(count), 0.0f);
     std::fill(store.state(size), store.state(count), 0.0f);
     std::fill(&store.keys[size], &store.keys[0] + count, 0);
+    std::fill(&store.stamps[size], &store.stamps[0] + count, Stamp{});
   }
 
   // Allocates all that a write of `ids` ids could need, if `keys` distinct ones belong here.
@@ -203,56 +180,24 @@ struct Table {
     make_room(keys);
   }
 
-  void make_room_for_backward(size_t ids, size_t keys) {
-    batch_.reserve(ids);
-    pending.reserve(keys, store.dim);
+  // Likewise for a backward pass of `writes` writes. `span` counts its ids on all shards.
+  void make_room_for_backward(size_t ids, uint64_t span, size_t writes, bool alone) {
+    if (!alone) batch_.reserve(ids);
+    pending.reserve(ids, store.dim, span, writes);
   }
 
  private:
   static constexpr uint32_t kFresh = 1u << 31;
-  static constexpr int64_t kFindGrain = 4096;
 
   struct KeysOf {
     const Touch* touches;
     uint64_t operator[](int64_t u) const { return touches[u].key; }
   };
 
-  // Rows in one task: about 50 microseconds of work.
-  int64_t grain() const { return std::max<int64_t>(1, (1 << 17) / (store.dim + 16)); }
   // Workers' sums share no cache line.
   int64_t sum_stride() const { return (store.dim + 63) / 32 * 32; }
   // Shards evict together, after the write.
   bool evicts_alone() const { return capacity && shard.count == 1; }
-
-  void unseen(uint64_t key, float* row) const {
-    if (shard.owns(key)) return initializer.fill(key, row, store.dim);
-    std::fill_n(row, store.dim, 0.0f);
-  }
-
-  // Calls `visit(bag, k, row)` for each id, where `row()` gives its row.
-  template <class Visit>
-  void read_bags(js::Context& context, Bags ids, Visit visit) const {
-    const Words keys{ids.data()};
-    const int64_t length = ids.shape(1);
-    if (!length) return;
-    context.parallel_for(ids.shape(0), grain() / length + 1, [&](int64_t begin, int64_t end) {
-      float* spare = context.scratch<float>(store.dim);
-      int64_t bag = begin, k = 0;
-      store.find<true>(begin * length, end * length, keys, [&](int64_t i, uint32_t slot) {
-        visit(bag, k, [&]() -> const float* {
-          if (slot != kAbsent) return store.row(slot);
-          unseen(keys[i], spare);
-          return spare;
-        });
-        if (++k == length) k = 0, ++bag;
-      });
-    });
-  }
-
-  void add_pending(js::Context& context, Words ids, int64_t count, const Gradients& gradients) {
-    batch_.group(context, ids, count, gradients.weights, shard);
-    pending.add(context, batch_, count, gradients, grain());
-  }
 
   // Finds or makes a slot for each key of a write of `ids` ids, and evicts what no longer fits.
   // `force` skips admission. All allocation comes before the first change.
@@ -327,18 +272,21 @@ struct Table {
     if (spared.rank.time) victims.push(spared);
   }
 
-  Optimizer::Step next_step(float rate, bool scheduled) {
-    return optimizer.step(scheduled ? rate : optimizer.learning_rate, ++steps);
+  Optimizer::Step next_step(Rate rate, float scale) {
+    marked = inserted = false;
+    appetite.end_step();
+    return optimizer.step(rate.scheduled ? rate.value : optimizer.learning_rate, scale, ++steps);
   }
 
   // Steps the keys in [begin, end) that `place` gave a slot.
   template <class Gradient>
-  void update(int64_t begin, int64_t end, const Optimizer::Step& step, Gradient gradient) const {
+  void update(int64_t begin, int64_t end, const Optimizer::Step& step, Gradient gradient) {
     const uint32_t* slots = slots_.data();
     for (int64_t u = begin - Store::kAhead; u < end; ++u) {
       if (int64_t ahead = u + Store::kAhead; ahead < end && slots[ahead] != kAbsent) {
         prefetch(store.row(slots[ahead] & ~kFresh), store.dim);
         prefetch(store.state(slots[ahead] & ~kFresh), store.state_dim);
+        __builtin_prefetch(&store.stamps[slots[ahead] & ~kFresh]);
       }
       if (u < begin || slots[u] == kAbsent) continue;
       const uint32_t slot = slots[u] & ~kFresh;
@@ -347,6 +295,7 @@ struct Table {
         std::fill_n(store.state(slot), store.state_dim, optimizer.initial_state);
       }
       optimizer.update(step, store.row(slot), store.state(slot), gradient(u), store.dim);
+      store.stamp(slot, 2 * steps, store.row(slot));
     }
   }
 

@@ -50,6 +50,10 @@ struct JsContext {
   // lasts until the kernel returns, and its pages are kept for later calls. Null if the machine
   // would run short. Only on the CPU, and only the thread that runs the kernel may call it.
   void* (*workspace)(JsContext*, size_t bytes);
+  // Lets a method reach `count` objects of its class, which stay locked as its own is until the
+  // call ends. `ids` has the four words of each handle, its own first. The method must ask before
+  // it touches its object, whose lock is let go meanwhile. Returns non-zero after calling `fail`.
+  int (*objects)(JsContext*, const uint32_t* ids, int64_t count, void** selves);
 };
 
 typedef struct JsCall {
@@ -84,7 +88,8 @@ static_assert(sizeof(JsArray) == 24 && offsetof(JsArray, step) == 16, "frozen la
 static_assert(sizeof(JsStatic) == 24 && offsetof(JsStatic, text) == 16, "frozen layout");
 static_assert(offsetof(JsContext, scratch) == 24 && offsetof(JsContext, stream) == 56,
               "frozen layout");
-static_assert(offsetof(JsContext, workspace) == 64, "frozen layout");
+static_assert(offsetof(JsContext, workspace) == 64 && offsetof(JsContext, objects) == 72,
+              "frozen layout");
 static_assert(offsetof(JsCall, count) == 24 && offsetof(JsCall, data) == 40, "frozen layout");
 static_assert(sizeof(JsBatch) == 72 && offsetof(JsBatch, strides) == 40, "frozen layout");
 #endif

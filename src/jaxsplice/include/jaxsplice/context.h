@@ -11,7 +11,11 @@
 struct CUstream_st;  // cudaStream_t points to one.
 
 namespace js {
+class Context;
+
 namespace detail {
+
+inline void lock_objects(const Context&, const uint32_t* ids, int64_t count, void** selves);
 
 // Where this thread's scratch stood before the current item first took some. It has a type of its
 // own so that the compiler can drop the bookkeeping from a loop that takes none.
@@ -209,8 +213,16 @@ class Context {
   }
 
  private:
+  friend void detail::lock_objects(const Context&, const uint32_t*, int64_t, void**);
+
   JsContext* raw_;
 };
+
+// See JsContext::objects, which has already said why it failed.
+inline void detail::lock_objects(const Context& context, const uint32_t* ids, int64_t count,
+                                 void** selves) {
+  if (context.raw_->objects(context.raw_, ids, count, selves)) throw Error("%s", "no such object");
+}
 
 }  // namespace js
 

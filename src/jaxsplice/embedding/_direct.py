@@ -1,0 +1,127 @@
+"""Calls on unsharded tables. Each is one method of the first table, which reaches the others."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxsplice.embedding._feature import Feature
+from jaxsplice.embedding._group import Change, Rate, Step, stacked
+from jaxsplice.embedding._layout import sharded_like, whole
+from jaxsplice.embedding._library import Handle
+from jaxsplice.embedding._shards import Unsharded
+from jaxsplice.embedding._signatures import PLACES
+from jaxsplice.embedding._types import HostOrDeviceArray
+
+_NO_FLOATS, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
+_SPARE = Feature(np.zeros((0, 2), np.uint32))  # Fills a signature's places that have no feature.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Direct:
+    """The unsharded tables of a call. A feature's `table` is an index into them."""
+
+    tables: tuple[Unsharded, ...]
+
+    def read(self, features: Sequence[Feature], lanes: HostOrDeviceArray) -> list[jax.Array]:
+        """Each bag's weighted sum of rows. A vmap that batches `lanes` batches them all."""
+        results: list[jax.Array] = []
+        for some in _calls(features):
+            own, places = features[some], _places(features[some])
+            sizes = {f"bags{i}": each.bags for i, each in enumerate(places)}
+            sizes |= {f"dim{i}": each.dim for i, each in enumerate(places)}
+            defaults = [each.default for each in own if each.default is not None]
+            rows = (self._first.read_one if len(places) == 1 else self._first.read_many)(
+                self._handles,
+                jnp.concatenate(defaults) if defaults else _NO_FLOATS,
+                lanes,
+                *(array for each in places for array in _flat(each)),
+                owners=tuple(each.table for each in own),
+                defaulted=tuple(int(each.default is not None) for each in own),
+                **sizes,
+            )
+            results += jax.tree.leaves(rows)[: len(own)]
+        return [
+            sharded_like(rows.reshape(*each.bag_shape, each.dim), each.words, len(each.bag_shape))
+            for each, rows in zip(features, results, strict=True)
+        ]
+
+    def accumulate(self, features: Sequence[Feature], cotangents: Sequence[jax.Array]) -> None:
+        """Adds to the pending gradients. It counts as a backward pass for every table."""
+        rows = [_flat_rows(*each) for each in zip(features, cotangents, strict=True)]
+        for some in _calls(features) if features else [slice(0)]:
+            places = _places(features[some])
+            padded = rows[some] + [_NO_ROWS] * (len(places) - len(rows[some]))
+            (self._first.accumulate_one if len(places) == 1 else self._first.accumulate_many)(
+                self._handles,
+                *(x for each, own in zip(places, padded, strict=True) for x in (*_flat(each), own)),
+                owners=tuple(each.table for each in features[some]),
+            )
+
+    def weigh(self, feature: Feature, cotangent: jax.Array) -> jax.Array:
+        """The transpose of `read` in a feature's weights."""
+        ids, offsets, _ = _flat(feature)
+        default = _NO_FLOATS if feature.default is None else feature.default
+        table = self.tables[feature.table].handle
+        flat = table.weigh(default, ids, offsets, _flat_rows(feature, cotangent))
+        shape = feature.words.shape[:-1]
+        return sharded_like(flat.reshape(shape), feature.words, len(shape))
+
+    def contains(self, words: HostOrDeviceArray) -> jax.Array:
+        return sharded_like(self._first.contains(words), words, words.ndim - 1)
+
+    def write(
+        self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
+    ) -> None:
+        """Changes the one table at once."""
+        if change is Change.APPLY_GRADIENTS:
+            self._first.apply_gradients(words, rows, rate.value, rate.scheduled)
+        elif change is Change.INSERT:
+            self._first.insert(words, rows)
+        else:
+            self._first.erase(words)
+
+    def prepare_step(self, step: Step) -> None:
+        """Fails if `step` could."""
+        self._first.prepare_step(self._handles, step.skip)
+
+    def step(self, step: Step) -> None:
+        self._first.step(self._handles, step.rate.value, step.rate.scheduled, step.scale, step.skip)
+
+    def zero_grad(self) -> None:
+        self._first.zero_grad(self._handles)
+
+    def gradient_norm(self) -> jax.Array:
+        return self._first.gradient_norm(self._handles)
+
+    @property
+    def _first(self) -> Handle:
+        return self.tables[0].handle
+
+    @property
+    def _handles(self) -> HostOrDeviceArray:
+        return stacked([table.handle for table in self.tables])
+
+
+def _calls(features: Sequence[Feature]) -> Iterator[slice]:
+    return (slice(begin, begin + PLACES) for begin in range(0, len(features), PLACES))
+
+
+def _places(features: Sequence[Feature]) -> list[Feature]:
+    return [*features, *[_SPARE] * ((PLACES if len(features) > 1 else 1) - len(features))]
+
+
+def _flat(feature: Feature) -> tuple[HostOrDeviceArray, HostOrDeviceArray, HostOrDeviceArray]:
+    """The ids, offsets and weights of one place. An absent array is empty."""
+    return (
+        whole(feature.words).reshape(feature.length, 2),
+        np.zeros(0, np.int32) if feature.offsets is None else feature.offsets,
+        _NO_FLOATS if feature.weights is None else whole(feature.weights).reshape(feature.length),
+    )
+
+
+def _flat_rows(feature: Feature, rows: jax.Array) -> HostOrDeviceArray:
+    return whole(rows).reshape(feature.bags, feature.dim)

@@ -1,0 +1,59 @@
+"""Keeps rows sharded as the ids that asked for them are."""
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxsplice.embedding._types import HostOrDeviceArray
+
+
+def is_explicit(array: HostOrDeviceArray) -> bool:
+    """Whether the array's type says that it is sharded."""
+    return isinstance(array, jax.Array) and any(jax.typeof(array).sharding.spec)
+
+
+def whole(array: HostOrDeviceArray) -> HostOrDeviceArray:
+    """The array with no explicit sharding, so that it takes any shape."""
+    return _reshard(array, array, P()) if is_explicit(array) else array
+
+
+def typed_like(result: jax.Array, ids: HostOrDeviceArray, axes: int) -> jax.Array:
+    """Under an explicit mesh, shards the first `axes` axes as those of `ids` are."""
+    if not is_explicit(ids):
+        return jnp.asarray(whole(result))
+    sharding = jax.typeof(ids).sharding
+    spec = P(*tuple(sharding.spec)[:axes])
+    try:
+        sharding.update(spec=spec).shard_shape(result.shape)
+    except ValueError:  # The devices divide some ragged bags' ids, but not the bags.
+        spec = P()
+    return _reshard(result, ids, spec)
+
+
+def sharded_like(result: jax.Array, ids: HostOrDeviceArray, axes: int) -> jax.Array:
+    """As `typed_like`, under any mesh, for a result that every device has whole."""
+    if is_explicit(ids):
+        return typed_like(result, ids, axes)
+    if not isinstance(ids, jax.Array) or not (axes and ids.size and result.size):
+        return result
+    spread = jax.devices() if isinstance(ids, jax.core.Tracer) else ids.sharding.device_set
+    return _tied(result, ids, axes) if len(spread) > 1 else result
+
+
+def _reshard(array: HostOrDeviceArray, like: HostOrDeviceArray, spec: P) -> jax.Array:
+    concrete = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
+    sharding = like.sharding if concrete else jax.typeof(like).sharding  # type: ignore[union-attr]
+    return jax.sharding.reshard(array, NamedSharding(sharding.mesh, spec))
+
+
+@jax.jit(static_argnums=2)
+def _tied(result: jax.Array, ids: jax.Array, axes: int) -> jax.Array:
+    """The same values, as an elementwise function of the ids.
+
+    Automatic sharding passes along that function, and only afterwards does XLA remove it.
+    """
+    marks = ids.any(axis=range(axes, ids.ndim))
+    if marks.shape != result.shape[:axes]:  # Ragged bags.
+        marks = jnp.pad(marks, (0, max(len(result) - len(marks), 0)))[: len(result)]
+    return jnp.where(jnp.expand_dims(marks, range(axes, result.ndim)), result, result)

@@ -1,0 +1,132 @@
+// The writes of an unsharded table, and those that take several tables. These check and allocate
+// for all of them before they change any.
+#pragma once
+
+#include <tuple>
+
+#include "feature.h"
+
+namespace embedding {
+
+inline Write write_of(Ids ids, Rows rows) {
+  return {{ids.data()}, ids.shape(0), {rows.data(), rows.shape(1)}};
+}
+
+inline void insert(Table& table, js::Context& context, Ids ids, Rows rows) {
+  table.insert(context, write_of(ids, rows));
+}
+
+inline void erase(Table& table, Ids ids) { table.erase(write_of(ids, Rows{})); }
+
+inline void apply_gradients(Table& table, js::Context& context, Ids ids, Rows rows, float rate,
+                            bool scheduled) {
+  table.apply(context, write_of(ids, rows), {rate, scheduled});
+}
+
+// Changes nothing. It is a write so that vmap batches it, whatever its argument.
+inline void every_lane(Table&, Lanes zero, js::Out<uint32_t, 1> same) {
+  std::copy(zero.begin(), zero.end(), same.begin());
+}
+
+struct Backward {
+  Feature feature;
+  const float* cotangents;
+  Table* table = nullptr;
+
+  void run(js::Context& context, bool alone) const {
+    uint32_t* bags = feature.has_bags() ? context.scratch<uint32_t>(feature.count()) : nullptr;
+    if (bags) feature.number(bags);
+    const Gradients gradients{cotangents, feature.dim, feature.weights, bags};
+    table->add_pending(context, {feature.ids, feature.count(), gradients}, alone);
+    table->appetite.accumulate(feature.lanes * feature.bags * feature.dim * sizeof(float));
+  }
+};
+
+// It counts as a backward pass for every table, with features here or not.
+[[gnu::noinline]] inline void accumulate_all(Table& first, js::Context& context, Handles handles,
+                                             Numbers owners, std::vector<Backward>& passes) {
+  const Tables tables(first, context, handles);
+  int64_t work = 0;
+  for (size_t f = 0; f < passes.size(); ++f) {
+    passes[f].table = &tables.at(owners(f), passes[f].feature.dim);
+    work += passes[f].feature.work();
+  }
+  // A table gets one thread, unless it has more than a thread's share of the work.
+  bool* alone = context.scratch<bool>(tables.size());
+  const int64_t share = std::max(work / context.threads(), 8 * Table::kTask);
+  for (size_t k = 0; k < tables.size(); ++k) {
+    int64_t ids = 0, own = 0, writes = 0;
+    for (const Backward& each : passes) {
+      if (each.table == &tables[k])
+        ids += each.feature.count(), own += each.feature.work(), ++writes;
+    }
+    alone[k] = own <= share;
+    if (passes.size() > 1) tables[k].make_room_for_backward(ids, ids, writes, alone[k]);
+  }
+  spread(context, tables.size(), work, [&](int64_t k) {
+    for (const Backward& each : passes) {
+      if (each.table == &tables[k]) each.run(context, alone[k]);
+    }
+    ++tables[k].pending.passes;
+  });
+}
+
+// The arrays of each place, then `owners`, as in `read_places`.
+template <class Arguments, size_t... kPlace>
+void accumulate_places(Table& first, js::Context& context, Handles handles, const Arguments& all,
+                       std::index_sequence<kPlace...>) {
+  const FeatureIds* ids[] = {&std::get<4 * kPlace>(all)...};
+  const Offsets* offsets[] = {&std::get<4 * kPlace + 1>(all)...};
+  const Weights* weights[] = {&std::get<4 * kPlace + 2>(all)...};
+  const js::In<float, 3>* rows[] = {&std::get<4 * kPlace + 3>(all)...};
+  const Numbers owners = std::get<4 * sizeof...(kPlace)>(all);
+  std::vector<Backward> passes;
+  passes.reserve(owners.size());
+  for (int64_t f = 0; f < owners.size(); ++f) {
+    const Feature feature(*ids[f], *offsets[f], *weights[f], rows[f]->shape(1), rows[f]->shape(2));
+    passes.push_back({feature, rows[f]->data()});
+  }
+  accumulate_all(first, context, handles, owners, passes);
+}
+
+template <class... Arguments>
+void accumulate_one(Table& first, js::Context& context, Handles handles, const Arguments&... all) {
+  accumulate_places(first, context, handles, std::tie(all...),
+                    std::make_index_sequence<sizeof...(all) / 4>());
+}
+
+template <class... Arguments>
+void accumulate_many(Table& first, js::Context& context, Handles handles, const Arguments&... all) {
+  accumulate_one(first, context, handles, all...);
+}
+
+inline void zero_grad(Table& first, js::Context& context, Handles handles) {
+  for (Table* table : Tables(first, context, handles)) {
+    table->pending.clear();
+    table->appetite.end_step();
+  }
+}
+
+inline void prepare(js::Context& context, const Tables<Table>& tables) {
+  for (Table* table : tables) table->require_backward_pass();
+  for (Table* table : tables) table->make_room_for_write(context, 0, table->pending.size);
+}
+
+// Fails if `step` could.
+inline void prepare_step(Table& first, js::Context& context, Handles handles, bool skip) {
+  if (!skip) prepare(context, Tables(first, context, handles));
+}
+
+inline void step(Table& first, js::Context& context, Handles handles, float rate, bool scheduled,
+                 float scale, bool skip) {
+  if (skip) return zero_grad(first, context, handles);
+  const Tables tables(first, context, handles);
+  // One table allocates for itself, and only for the keys that turn out to be new.
+  tables.size() > 1 ? prepare(context, tables) : first.require_backward_pass();
+  int64_t work = 0;
+  for (Table* table : tables) work += table->pending.size * (table->store.dim + 32);
+  spread(context, tables.size(), work,
+         [&](int64_t k) { tables[k].apply_pending(context, {rate, scheduled}, scale); });
+}
+
+}  // namespace embedding
