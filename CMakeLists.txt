@@ -27,3 +27,13 @@ target_include_directories(_runtime SYSTEM PRIVATE "${XLA_INCLUDE_DIR}" ${Python
 target_compile_options(_runtime PRIVATE -Wall -Wextra)
 target_link_libraries(_runtime PRIVATE ${CMAKE_DL_LIBS})
 install(TARGETS _runtime LIBRARY DESTINATION jaxsplice)
+
+# The embedding table ships built. Under a sanitizer it is left to be built with that, on first use.
+if(NOT SANITIZER)
+  set(embedding "${CMAKE_CURRENT_BINARY_DIR}/embedding")
+  add_custom_target(embedding ALL
+    COMMAND "${CMAKE_COMMAND}" -E env "CXX=${CMAKE_CXX_COMPILER}" "${Python_EXECUTABLE}"
+      "${CMAKE_CURRENT_SOURCE_DIR}/scripts/build_embedding.py" "${embedding}"
+    VERBATIM)
+  install(DIRECTORY "${embedding}/library/" DESTINATION jaxsplice)
+endif()

@@ -10,6 +10,8 @@ ARGS ?=
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
 RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) src/jaxsplice/include/jaxsplice/abi.h
+# Installing also builds the embedding table.
+RUNTIME += $(wildcard src/jaxsplice/embedding/native/*) src/jaxsplice/embedding/_signatures.py
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra

@@ -24,7 +24,7 @@ import math, jax, smooth
 value, slope = jax.value_and_grad(smooth.softplus)(0.0)
 assert abs(value - math.log(2)) < 1e-6 and slope == 0.5
 """
-# The embedding table is compiled from headers that the wheel must carry.
+# The wheel must carry the embedding table, built.
 INSTALLED = """
 import pathlib, sys, numpy as np, jaxsplice as js
 package = pathlib.Path(js.__file__).parent
@@ -72,7 +72,7 @@ def from_sdist(uv, python, jax, sdist, folder):
     env = Environment(uv, python, folder)
     env.install(jax, *folder.glob("dist/*.whl"))
     env.run_readme()
-    env.run("-c", INSTALLED)
+    env.run_without_compiler("-c", INSTALLED)
     env.run(folder / "venv" / "bin" / "jaxsplice", "doctor")
     return env
 

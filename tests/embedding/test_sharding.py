@@ -152,12 +152,12 @@ def test_empty_batches():
 
 @pytest.mark.several_devices
 def test_shards_run_out_of_room_together(x64):
-    table = embedding.Table(3, mesh=line(4), capacity=2**40)
-    table.insert(jnp.array([2**40]), [[1, 2, 3]])
+    table, row = embedding.Table(2**16, mesh=line(4), capacity=2**40), np.arange(2**16)
+    table.insert(jnp.array([2**40]), [row])
     with pytest.raises(KERNEL_FAILURE, match="out of memory; the table is unchanged"):
-        table.reserve(2**40)
+        table.reserve(2**32)
         js.sync()
-    np.testing.assert_equal(table.export(), ([2**40], [[1, 2, 3]]))
+    np.testing.assert_equal(table.export(), ([2**40], [row]))
 
 
 @pytest.mark.several_devices

@@ -34,7 +34,7 @@ class Direct:
             sizes = {f"bags{i}": each.bags for i, each in enumerate(places)}
             sizes |= {f"dim{i}": each.dim for i, each in enumerate(places)}
             defaults = [each.default for each in own if each.default is not None]
-            rows = (self._first.read_one if len(places) == 1 else self._first.read_many)(
+            rows = getattr(self._first, f"read_{len(places)}")(
                 self._handles,
                 jnp.concatenate(defaults) if defaults else _NO_FLOATS,
                 lanes,
@@ -55,7 +55,7 @@ class Direct:
         for some in _calls(features) if features else [slice(0)]:
             places = _places(features[some])
             padded = rows[some] + [_NO_ROWS] * (len(places) - len(rows[some]))
-            (self._first.accumulate_one if len(places) == 1 else self._first.accumulate_many)(
+            getattr(self._first, f"accumulate_{len(places)}")(
                 self._handles,
                 *(x for each, own in zip(places, padded, strict=True) for x in (*_flat(each), own)),
                 owners=tuple(each.table for each in features[some]),
@@ -107,11 +107,12 @@ class Direct:
 
 
 def _calls(features: Sequence[Feature]) -> Iterator[slice]:
-    return (slice(begin, begin + PLACES) for begin in range(0, len(features), PLACES))
+    return (slice(begin, begin + PLACES[-1]) for begin in range(0, len(features), PLACES[-1]))
 
 
 def _places(features: Sequence[Feature]) -> list[Feature]:
-    return [*features, *[_SPARE] * ((PLACES if len(features) > 1 else 1) - len(features))]
+    spare = min(places - len(features) for places in PLACES if places >= len(features))
+    return [*features, *[_SPARE] * spare]
 
 
 def _flat(feature: Feature) -> tuple[HostOrDeviceArray, HostOrDeviceArray, HostOrDeviceArray]:

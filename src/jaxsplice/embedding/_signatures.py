@@ -1,18 +1,22 @@
 """How the C++ table is built. It imports nothing of jaxsplice, as the installer reads it too."""
 
 import hashlib
+import platform
 from pathlib import Path
 from typing import Literal
 
 SOURCE = Path(__file__).parent / "native" / "embedding.h"
 # Initial rows are a stored format, so they keep the C library's functions. Without fused
 # multiply-adds, rows have the same bits whichever machine built the library.
-FLAGS = ("-ffp-contract=off",)
+# The rest shortens the install, with a lighter optimiser and no separate build for AVX-512.
+FLAGS = ("-ffp-contract=off", "-O2", "-ftree-vectorize") + ("-mno-avx512f",) * (
+    platform.machine() == "x86_64"
+)
 MATH: Literal["strict"] = "strict"
 
-# A signature has a fixed number of arrays, so a method for many features has this many places for
-# them, and empty arrays in those that are spare. Joining the rows in one array would copy them.
-PLACES = 32
+# A signature has a fixed number of arrays, so there are methods with these numbers of places for
+# features, and a spare place gets empty arrays. Joining the rows in one array would copy them.
+PLACES = (1, 8, 32, 128)
 
 # The size in 32-bit words of an offer: the keys that one shard would evict first, which it shows
 # to the others. It must equal kOfferWords in shards.h.
@@ -24,15 +28,15 @@ _FEATURE = "ids{0}: u32[..., n{0}, 2], offsets{0}: i32[..., o{0}], weights{0}: f
 _ROWS = "f32[..., bags{0}, dim{0}]"
 
 
-def _for_features(suffix: str, places: int) -> tuple[str, str]:
+def _for_features(places: int) -> tuple[str, str]:
     def each(text: str) -> str:
         return ", ".join(map(text.format, range(places)))
 
     return (
-        f"Table.read_{suffix}({_HANDLES}, defaults: f32[d], lanes: u32[...], {each(_FEATURE)}, *,"
+        f"Table.read_{places}({_HANDLES}, defaults: f32[d], lanes: u32[...], {each(_FEATURE)}, *,"
         f" owners: {_NUMBERS}, defaulted: {_NUMBERS}, {each('bags{0}: int, dim{0}: int')})"
         f" -> ({each(_ROWS)},)",
-        f"Table.accumulate_{suffix}({_HANDLES}, {each(f'{_FEATURE}, rows{{0}}: {_ROWS}')}, *,"
+        f"Table.accumulate_{places}({_HANDLES}, {each(f'{_FEATURE}, rows{{0}}: {_ROWS}')}, *,"
         f" owners: {_NUMBERS})",
     )
 
@@ -43,8 +47,7 @@ SIGNATURES = (
     " offset: float, scale: float, seed: int, capacity: int, by_frequency: bool, admit_after: int,"
     " settings: str)",
     # reads.h and writes.h
-    *_for_features("one", 1),
-    *_for_features("many", PLACES),
+    *(signature for places in PLACES for signature in _for_features(places)),
     "Table.weigh(fallback: f32[d], ids: u32[..., n, 2], offsets: i32[..., o],"
     " cotangents: f32[..., bags, dim]) -> f32[..., n]",
     "Table.version() -> u32",

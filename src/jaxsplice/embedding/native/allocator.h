@@ -6,8 +6,12 @@
 // are added up as they run: a trace does not show how often vmap or a cached function repeats one.
 #pragma once
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
@@ -23,20 +27,32 @@ class Appetite {
  public:
   ~Appetite() { total_ -= most_; }
 
-  void read(size_t bytes) {
+  void read([[maybe_unused]] void* rows, size_t bytes) {
+    reach(bytes);
+#ifdef MADV_HUGEPAGE
+    // No setting recycles a block larger than a thread's heap, but large pages fault seldom. The
+    // range is rounded outwards, so that those of neighbouring results join up.
+    if (total_ < kThreadHeap / 2 || bytes < 1 << 18) return;
+    const uintptr_t address = uintptr_t(rows), begin = address & -uintptr_t(getpagesize());
+    madvise(reinterpret_cast<void*>(begin), address + bytes - begin, MADV_HUGEPAGE);
+#endif
+  }
+  void accumulate(size_t bytes) { reach(in_step_ += bytes); }
+  void end_step() { in_step_ = 0; }
+
+ private:
+  // The heap of one thread. It is unmapped once empty, unless the padding is as large.
+  static constexpr size_t kThreadHeap = 1 << 26;
+
+  void reach(size_t bytes) {
     for (size_t most = most_; most < bytes;) {
       if (most_.compare_exchange_weak(most, bytes)) return tune(total_ += bytes - most);
     }
   }
-  void accumulate(size_t bytes) { read(in_step_ += bytes); }
-  void end_step() { in_step_ = 0; }
 
- private:
   // Lets malloc recycle blocks of a few times `bytes`, unless the user has tuned it.
   static void tune([[maybe_unused]] size_t bytes) {
 #ifdef __GLIBC__
-    constexpr int kThreadHeap =
-        1 << 26;  // It is unmapped once empty, unless the padding is as large.
     static size_t threshold = 1 << 25;
     static std::mutex mutex;
     const std::lock_guard lock(mutex);

@@ -5,6 +5,7 @@
 
 #include "buffer.h"
 #include "jaxsplice.h"
+#include "row_sum.h"
 #include "write.h"
 
 namespace embedding {
@@ -89,20 +90,14 @@ class Batch {
     return gradients.row(last(u));
   }
 
-  // Sums the gradients of key `u` in the order of the ids, on top of `sum` if `onto`.
-  void add(uint32_t u, const Gradients& gradients, float* __restrict sum, bool onto) const {
-    const int64_t dim = gradients.dim;
-    for (uint32_t at = ends_[u], end = ends_[u + 1]; at < end; ++at, onto = true) {
-      prefetch(gradients.row(order_[at + kAhead]), dim);
-      const float* __restrict row = gradients.row(order_[at]);
-      const float weight = gradients.weight(order_[at]);
-      if (onto) {
-        add_row(sum, weight, row, dim);
-      } else {
-#pragma omp simd
-        for (int64_t j = 0; j < dim; ++j) sum[j] = weight * row[j];
-      }
+  // Sums the gradients of key `u` in the order of the ids, on top of `to` if `onto`.
+  void add(uint32_t u, const Gradients& gradients, float* to, bool onto) const {
+    RowSum sum(to, gradients.dim, -0.0f, onto);
+    for (uint32_t at = ends_[u], end = ends_[u + 1]; at < end; ++at) {
+      prefetch(gradients.row(order_[at + kAhead]), gradients.dim);
+      sum.add(gradients.weight(order_[at]), gradients.row(order_[at]));
     }
+    sum.flush();
   }
 
  private:

@@ -148,7 +148,7 @@ class RowCopier {
   RowCopier(float* rows, int64_t count, int64_t width)
       : rows_(rows),
         width_(width),
-        stream_(count * width >= 1 << 21 && width % 16 == 0 && uintptr_t(rows) % 64 == 0) {}
+        stream_(count * width >= 1 << 23 && width % 16 == 0 && uintptr_t(rows) % 64 == 0) {}
 #ifdef __SSE__
   ~RowCopier() { _mm_sfence(); }
 #endif

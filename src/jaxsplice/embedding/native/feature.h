@@ -3,9 +3,12 @@
 
 #include <string>
 
+#include "jaxsplice/method.h"
 #include "tables.h"
 
 namespace embedding {
+
+using js::detail::Untyped;
 
 // Their first axis has the lanes of any vmap.
 using FeatureIds = js::In<uint32_t, 3>;
@@ -24,6 +27,11 @@ inline void check_offsets(const int32_t* offsets, int64_t count, int64_t length)
 }
 
 struct Feature {
+  // From the three arrays at `index` of a call, and the rows that go with them.
+  Feature(Untyped call, int index, js::In<float, 3> rows)
+      : Feature(call.array<FeatureIds>(index), call.array<Offsets>(index + 1),
+                call.array<Weights>(index + 2), rows.shape(1), rows.shape(2)) {}
+
   Feature(FeatureIds words, Offsets starts, Weights factors, int64_t bags, int64_t dim)
       : ids{words.data()},
         offsets(starts.size() ? starts.data() : nullptr),

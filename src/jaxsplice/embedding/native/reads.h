@@ -1,8 +1,6 @@
 // Reading rows, for the features of one table or of many.
 #pragma once
 
-#include <tuple>
-
 #include "feature.h"
 
 namespace embedding {
@@ -21,18 +19,17 @@ struct Source {
   }
 };
 
-// Calls `visit(bag, i, row)` for each id of some bags, in order, where `row()` gives its row.
+// Calls `visit(bag, i, slot)` for each id of some bags, in order.
 template <class Visit>
-void read_bags(js::Context& context, const Source& source, const Feature& feature, int64_t begin,
-               int64_t end, Visit visit) {
-  float* spare = context.scratch<float>(feature.dim);
+void read_bags(const Table& table, const Feature& feature, int64_t begin, int64_t end,
+               Visit visit) {
   feature.runs(begin, end, [&](Feature::Run run) {
     int64_t bag = run.begin, stop = run.start(bag + 1);
     const auto each = [&](int64_t i, uint32_t slot) {
       while (i >= stop) stop = run.start(++bag + 1);
-      visit(bag, i, [&] { return source.row(slot, feature.ids[i], spare); });
+      visit(bag, i, slot);
     };
-    source.table.store.find<true>(run.start(bag), run.start(run.end), feature.ids, each);
+    table.store.find<true>(run.start(bag), run.start(run.end), feature.ids, each);
   });
 }
 
@@ -44,12 +41,13 @@ void for_bags(js::Context& context, const Table& table, const Feature& feature, 
 
 struct Read {
   Feature feature;
+  Source source;
   float* rows;
 
   // The call gives `total` floats in all.
-  void run(js::Context& context, const Source& source, int64_t total) const {
+  void run(js::Context& context, int64_t total) const {
     for_bags(context, source.table, feature, [&](int64_t begin, int64_t end) {
-      if (feature.has_bags() || feature.weights) return pool(context, source, begin, end);
+      if (feature.has_bags() || feature.weights) return pool(context, begin, end);
       const int64_t dim = feature.dim;
       const Words ids = feature.ids;
       const Store& store = source.table.store;
@@ -62,69 +60,43 @@ struct Read {
     });
   }
 
-  void pool(js::Context& context, const Source& source, int64_t begin, int64_t end) const {
+  void pool(js::Context& context, int64_t begin, int64_t end) const {
     const int64_t dim = feature.dim;
     const float* weights = feature.weights;
-    std::fill(rows + begin * dim, rows + end * dim, 0.0f);
-    read_bags(context, source, feature, begin, end, [&](int64_t bag, int64_t i, auto row) {
+    float* spare = context.scratch<float>(dim);
+    RowSum sum(rows + begin * dim, dim, 0.0f);
+    int64_t current = begin;
+    const auto go_to = [&](int64_t bag) {
+      for (; current < bag; sum.restart(rows + ++current * dim)) sum.flush();
+    };
+    read_bags(source.table, feature, begin, end, [&](int64_t bag, int64_t i, uint32_t slot) {
+      go_to(bag);
       const float weight = weights ? weights[i] : 1;
-      if (weight != 0) add_row(rows + bag * dim, weight, row(), dim);
+      if (weight == 0) return;
+      sum.add(weight, source.row(slot, feature.ids[i], spare));
+      if (slot == kAbsent) sum.flush();  // The next such key takes the spare row.
     });
+    go_to(end);
   }
 };
 
-// `defaults` has a row for each feature that `defaulted` marks, end to end.
-[[gnu::noinline]] inline void read_all(const Table& first, js::Context& context, Handles handles,
-                                       js::In<float, 1> defaults, Numbers owners, Numbers defaulted,
-                                       const std::vector<Read>& reads) {
-  const Tables tables(first, context, handles);
-  std::vector<Source> sources;
-  sources.reserve(reads.size());
-  int64_t work = 0, total = 0, at = 0;
-  for (size_t f = 0; f < reads.size(); ++f) {
-    const Feature& feature = reads[f].feature;
-    const float* fallback = defaulted(f) ? defaults.data() + at : nullptr;
-    sources.push_back({tables.at(owners(f), feature.dim), fallback});
-    at += defaulted(f) * feature.dim;
-    work += feature.work();
-    const int64_t floats = feature.lanes * feature.bags * feature.dim;
-    sources[f].table.appetite.read(floats * sizeof(float));
-    total += floats;
+// The method has `places` for features, which `owners` may not fill. _signatures.py has its arrays.
+inline void read(const Table& first, js::Context& context, Untyped call, int places) {
+  const Tables tables(first, context, call.array<Handles>(0));
+  const Numbers owners = call.tuple(0), defaulted = call.tuple(1);
+  const float* defaults = call.array<js::In<float, 1>>(1).data();  // Rows, end to end.
+  Read* reads = context.scratch<Read>(owners.size());
+  int64_t work = 0, total = 0;
+  for (int f = 0; f < owners.size(); ++f) {
+    const auto rows = call.array<js::Out<float, 3>>(3 + 3 * places + f);
+    const Feature feature(call, 3 + 3 * f, rows);
+    const Table& table = tables.at(owners(f), feature.dim);
+    new (reads + f) Read{feature, {table, defaulted(f) ? defaults : nullptr}, rows.data()};
+    defaults += defaulted(f) * feature.dim;
+    work += feature.work(), total += rows.size();
+    table.appetite.read(rows.data(), rows.size() * sizeof(float));
   }
-  spread(context, reads.size(), work, [&](int64_t f) { reads[f].run(context, sources[f], total); });
-}
-
-// A signature has a fixed number of places for features, which `owners` may not fill. After the
-// arrays of each place come the static values, and then the result of each place.
-template <class Arguments, size_t... kPlace>
-void read_places(const Table& first, js::Context& context, Handles handles,
-                 js::In<float, 1> defaults, const Arguments& all, std::index_sequence<kPlace...>) {
-  constexpr size_t kCount = sizeof...(kPlace);
-  const FeatureIds* ids[] = {&std::get<3 * kPlace>(all)...};
-  const Offsets* offsets[] = {&std::get<3 * kPlace + 1>(all)...};
-  const Weights* weights[] = {&std::get<3 * kPlace + 2>(all)...};
-  const Numbers owners = std::get<3 * kCount>(all), defaulted = std::get<3 * kCount + 1>(all);
-  const js::Out<float, 3>* rows[] = {&std::get<5 * kCount + 2 + kPlace>(all)...};
-  std::vector<Read> reads;
-  reads.reserve(owners.size());
-  for (int64_t f = 0; f < owners.size(); ++f) {
-    const Feature feature(*ids[f], *offsets[f], *weights[f], rows[f]->shape(1), rows[f]->shape(2));
-    reads.push_back({feature, rows[f]->data()});
-  }
-  read_all(first, context, handles, defaults, owners, defaulted, reads);
-}
-
-template <class... Arguments>
-void read_one(const Table& first, js::Context& context, Handles handles, js::In<float, 1> defaults,
-              Lanes, const Arguments&... all) {
-  read_places(first, context, handles, defaults, std::tie(all...),
-              std::make_index_sequence<sizeof...(all) / 6>());
-}
-
-template <class... Arguments>
-void read_many(const Table& first, js::Context& context, Handles handles, js::In<float, 1> defaults,
-               Lanes lanes, const Arguments&... all) {
-  read_one(first, context, handles, defaults, lanes, all...);
+  spread(context, owners.size(), work, [&](int64_t f) { reads[f].run(context, total); });
 }
 
 // The transpose of a read in its weights.
@@ -136,8 +108,10 @@ inline void weigh(const Table& table, js::Context& context, js::In<float, 1> fal
   const Source source{table, fallback.size() ? fallback.data() : nullptr};
   std::fill(weights.begin(), weights.end(), 0.0f);
   for_bags(context, table, feature, [&](int64_t begin, int64_t end) {
-    read_bags(context, source, feature, begin, end, [&](int64_t bag, int64_t i, auto row) {
-      weights.data()[i] = dot(row(), cotangents.data() + bag * dim, dim);
+    float* spare = context.scratch<float>(dim);
+    read_bags(table, feature, begin, end, [&](int64_t bag, int64_t i, uint32_t slot) {
+      const float* row = source.row(slot, feature.ids[i], spare);
+      weights.data()[i] = dot(row, cotangents.data() + bag * dim, dim);
     });
   });
 }

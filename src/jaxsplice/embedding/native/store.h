@@ -51,7 +51,8 @@ struct Store {
   // Keys that are evicted by the write that adds them never need a row, so the counts may differ.
   void reserve(size_t key_count, size_t row_count) {
     if (key_count > kMaxSize) {
-      throw std::length_error("a shard holds at most 2^31 - 1 keys; pass mesh= to split the table");
+      throw std::length_error(
+          "a shard holds at most 2^31 - 1 keys; split the table further with mesh=");
     }
     rows.reserve(row_count * dim);
     states.reserve(row_count * state_dim);

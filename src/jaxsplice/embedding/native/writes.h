@@ -2,8 +2,6 @@
 // for all of them before they change any.
 #pragma once
 
-#include <tuple>
-
 #include "feature.h"
 
 namespace embedding {
@@ -31,7 +29,7 @@ inline void every_lane(Table&, Lanes zero, js::Out<uint32_t, 1> same) {
 struct Backward {
   Feature feature;
   const float* cotangents;
-  Table* table = nullptr;
+  Table* table;
 
   void run(js::Context& context, bool alone) const {
     uint32_t* bags = feature.has_bags() ? context.scratch<uint32_t>(feature.count()) : nullptr;
@@ -43,13 +41,17 @@ struct Backward {
 };
 
 // It counts as a backward pass for every table, with features here or not.
-[[gnu::noinline]] inline void accumulate_all(Table& first, js::Context& context, Handles handles,
-                                             Numbers owners, std::vector<Backward>& passes) {
-  const Tables tables(first, context, handles);
+inline void accumulate(Table& first, js::Context& context, Untyped call) {
+  const Tables tables(first, context, call.array<Handles>(0));
+  const Numbers owners = call.tuple(0);
+  std::vector<Backward> passes;
+  passes.reserve(owners.size());
   int64_t work = 0;
-  for (size_t f = 0; f < passes.size(); ++f) {
-    passes[f].table = &tables.at(owners(f), passes[f].feature.dim);
-    work += passes[f].feature.work();
+  for (int f = 0; f < owners.size(); ++f) {
+    const auto cotangents = call.array<js::In<float, 3>>(4 + 4 * f);
+    const Feature feature(call, 1 + 4 * f, cotangents);
+    passes.push_back({feature, cotangents.data(), &tables.at(owners(f), feature.dim)});
+    work += feature.work();
   }
   // A table gets one thread, unless it has more than a thread's share of the work.
   bool* alone = context.scratch<bool>(tables.size());
@@ -69,35 +71,6 @@ struct Backward {
     }
     ++tables[k].pending.passes;
   });
-}
-
-// The arrays of each place, then `owners`, as in `read_places`.
-template <class Arguments, size_t... kPlace>
-void accumulate_places(Table& first, js::Context& context, Handles handles, const Arguments& all,
-                       std::index_sequence<kPlace...>) {
-  const FeatureIds* ids[] = {&std::get<4 * kPlace>(all)...};
-  const Offsets* offsets[] = {&std::get<4 * kPlace + 1>(all)...};
-  const Weights* weights[] = {&std::get<4 * kPlace + 2>(all)...};
-  const js::In<float, 3>* rows[] = {&std::get<4 * kPlace + 3>(all)...};
-  const Numbers owners = std::get<4 * sizeof...(kPlace)>(all);
-  std::vector<Backward> passes;
-  passes.reserve(owners.size());
-  for (int64_t f = 0; f < owners.size(); ++f) {
-    const Feature feature(*ids[f], *offsets[f], *weights[f], rows[f]->shape(1), rows[f]->shape(2));
-    passes.push_back({feature, rows[f]->data()});
-  }
-  accumulate_all(first, context, handles, owners, passes);
-}
-
-template <class... Arguments>
-void accumulate_one(Table& first, js::Context& context, Handles handles, const Arguments&... all) {
-  accumulate_places(first, context, handles, std::tie(all...),
-                    std::make_index_sequence<sizeof...(all) / 4>());
-}
-
-template <class... Arguments>
-void accumulate_many(Table& first, js::Context& context, Handles handles, const Arguments&... all) {
-  accumulate_one(first, context, handles, all...);
 }
 
 inline void zero_grad(Table& first, js::Context& context, Handles handles) {

@@ -56,8 +56,67 @@ struct MethodChoice {
   }
 };
 
+// One item of a call, for a free function that takes `(Class&, Context&, Untyped)`. With hundreds
+// of arrays, a parameter for each takes long to compile. Nothing checks the types that it asks for.
+struct Untyped {
+  // The array at an index of JsCall::arrays, as a row-major In or Out.
+  template <class View>
+  View array(int index) const {
+    const JsArray& array = call.arrays[index];
+    View view{};
+    view.data_ = static_cast<decltype(view.data_)>(array.data) + item * array.step;
+    for (int64_t axis = View::rank, stride = 1; axis--; stride *= array.shape[axis]) {
+      view.shape_[axis] = array.shape[axis], view.stride_[axis] = stride;
+    }
+    return view;
+  }
+
+  In<int64_t, 1> tuple(int index) const {
+    const JsStatic& value = call.statics[index];
+    return {{reinterpret_cast<const int64_t*>(value.text), {value.integer}, {1}}};
+  }
+
+  const JsCall& call;
+  int64_t item;
+};
+
+// A class opts in, since trying a stranger's template may be an error.
+template <class Class>
+inline constexpr bool kHasUntypedMethods = false;
+
+template <class Callee, class Class>
+struct UntypedMethod {
+  static constexpr bool kPlain = false;
+  static constexpr bool matches = kCallable<Callee, Class&, Context&, Untyped>;
+  static constexpr bool kNoexcept = false;
+  static constexpr bool is_const = kCallable<Callee, const Class&, Context&, Untyped>;
+
+  static int call(const JsCall& call) noexcept {
+    try {
+      Context context(call.context);
+      const ScratchScope scope(call.context);
+      for (int64_t item = 0; item < call.count; ++item, scope.release()) {
+        Callee::js_invoke(*static_cast<Class*>(call.self), context, Untyped{call, item});
+      }
+      return 0;
+    } catch (...) {
+      return report(call.context);
+    }
+  }
+};
+
 template <class How, class Free, class Member, class Class, class... Params>
-using Method = decltype(MethodChoice<How, Free, Member, Class, Params...>::any());
+auto choose_method() {
+  using Candidate = std::conditional_t<kHasUntypedMethods<Class>, Free, void>;
+  if constexpr (kCallable<Candidate, Class&, Context&, Untyped>) {
+    return UntypedMethod<Free, Class>();
+  } else {
+    return MethodChoice<How, Free, Member, Class, Params...>::any();
+  }
+}
+
+template <class How, class Free, class Member, class Class, class... Params>
+using Method = decltype(choose_method<How, Free, Member, Class, Params...>());
 
 // A constructor is often one that the user cannot edit, so its statics may convert within their
 // kind: an integer to a narrower one that holds it, a double to a float, and text to a std::string.
