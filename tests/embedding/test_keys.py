@@ -1,4 +1,7 @@
+import functools
 import hashlib
+import operator
+import struct
 
 import jax
 import jax.numpy as jnp
@@ -109,3 +112,119 @@ def test_ids_have_any_shape(shape):
     assert table.size() == ids.size
     table.erase(ids)
     assert table.size() == 0
+
+
+@pytest.mark.parametrize("name", ["eq", "ne", "lt", "le", "gt", "ge"])
+def test_keys_compare_as_int64_does(name):
+    compare, column = getattr(operator, name), EDGES[:, None]
+    expected, ids, across = compare(column, EDGES), embedding.keys(column), embedding.keys(EDGES)
+    for got in (
+        compare(ids, across),
+        compare(ids, EDGES.tolist()),
+        compare(column, across),
+        jax.jit(compare)(ids, across),
+        jax.jit(lambda across: compare(column, across))(across),
+    ):
+        np.testing.assert_array_equal(got, expected, strict=True)
+    np.testing.assert_array_equal(compare(0, across), compare(0, EDGES))
+
+
+def test_padding_is_found_under_jit(table):
+    pooled = js.jit(lambda ids: table.lookup(ids, pool="mean", weights=ids != 0))
+    np.testing.assert_array_equal(pooled(embedding.keys([[2**32, 0, 0]])), ROWS[3:4])
+
+
+def test_keys_answer_python_as_arrays_do():
+    ids = embedding.keys(EDGES)
+    assert 2**32 in ids and 2**33 not in ids and "cat" in embedding.keys([["dog", "cat"]])
+    assert [bool(key) for key in ids] == [bool(key) for key in EDGES]
+    assert [int(key) for key in sorted(ids)] == sorted(EDGES)
+    assert (ids.ndim, ids.size) == (1, 8)
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(ids)
+    with pytest.raises(TypeError, match="unhashable"):
+        set(ids)
+    for other in (1.5, None, jnp.int32(1)):
+        with pytest.raises(js.SignatureError, match="Keys =="):
+            operator.eq(ids, other)
+
+
+@pytest.mark.parametrize("transform", [lambda f: f, jax.jit])
+def test_where_and_concatenate(transform):
+    @transform
+    def pick(ids):
+        kept = embedding.Keys.where(ids > 0, ids, -(2**40))
+        return embedding.Keys.concatenate([kept, ids, [[2**50]] * 4], axis=1)
+
+    wide = EDGES.reshape(4, 2)
+    expected = np.hstack([np.where(wide > 0, wide, -(2**40)), wide, [[2**50]] * 4])
+    np.testing.assert_array_equal(np.asarray(pick(embedding.keys(wide))), expected)
+
+
+@pytest.mark.parametrize(
+    "convert",
+    [
+        jnp.asarray,
+        jnp.array,
+        jnp.int32,
+        jnp.unique,
+        lambda ids: jnp.array([ids, ids]),
+        lambda ids: jnp.stack([ids, ids]),
+        lambda ids: jnp.concatenate([ids, ids]),
+        lambda ids: jnp.where(True, ids, 0),
+        lambda ids: jnp.zeros(8, int).at[:].set(ids),
+        lambda ids: jnp.zeros(8, int) + ids,
+        lambda ids: jnp.zeros(8, int) == ids,
+        lambda ids: jnp.zeros(8)[ids],
+        lambda ids: jax.lax.add(ids, ids),
+        lambda ids: jax.nn.one_hot(ids, 4),
+        lambda ids: np.asarray(ids, np.int32),
+        lambda ids: np.array([ids], np.uint32),
+        lambda ids: np.asarray(ids, np.float32),
+        lambda ids: np.zeros(8, np.int32).__setitem__(..., ids),
+        lambda ids: np.asarray(jax.tree.map(np.float32, ids)),
+    ],
+)
+def test_no_conversion_cuts_keys(convert):
+    with pytest.raises((TypeError, IndexError, ValueError)):
+        convert(embedding.keys(EDGES))
+
+
+def test_conversions_that_lose_nothing_work(x64):
+    ids = embedding.keys(EDGES)
+    np.testing.assert_array_equal(jax.jit(jnp.asarray)(ids), EDGES, strict=True)
+    np.testing.assert_array_equal(np.asarray(ids, np.uint64), EDGES.view(np.uint64))
+    assert np.asarray(ids[:3], np.int32).tolist() == [0, -1, 1]
+
+
+def shuffled(key, namespace):
+    """The manual's definition, in Python's integers."""
+    digest = hashlib.blake2b(namespace.encode(), digest_size=16).digest()
+    high, low = divmod(key % 2**64, 2**32)
+    for salt in struct.unpack("<4I", digest):
+        word = low ^ salt
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+            word = (word ^ word >> shift) * factor % 2**32
+        low, high = high ^ word, low
+    return high << 32 | low
+
+
+def test_a_namespace_has_a_stable_shuffle():
+    expected = [shuffled(key, "site") for key in EDGES.tolist()]
+    in_site = functools.partial(embedding.keys, namespace="site")
+    for ids in (in_site(EDGES), jax.jit(in_site)(embedding.keys(EDGES))):
+        assert np.asarray(ids, np.uint64).tolist() == expected
+    assert int(in_site(7)) == -9104234678362577663
+    assert in_site("cat") == in_site(int(embedding.keys("cat")))
+
+
+def test_namespaces_keep_features_apart(table):
+    parts = [embedding.keys(np.arange(20_000), namespace=name) for name in (None, "", "a", "b")]
+    assert len(np.unique(embedding.Keys.concatenate(parts))) == 80_000
+    table.insert(parts[2][:2], ROWS[6:])
+    np.testing.assert_array_equal(js.jit(table.lookup)(parts[2][:2]), ROWS[6:])
+    for ids in (parts[2][:4].reshape(2, 2), embedding.Keys.concatenate(parts)):
+        with pytest.raises(js.SignatureError, match="no longer equal their ids"):
+            jax.jit(lambda ids: ids != 0)(ids)
+    with pytest.raises(js.SignatureError, match="must be a string"):
+        embedding.keys(1, namespace=3)

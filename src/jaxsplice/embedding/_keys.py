@@ -3,16 +3,21 @@
 import dataclasses
 import hashlib
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from types import ModuleType
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from numpy.typing import DTypeLike
 
 import jaxsplice as js
+from jaxsplice.embedding import _namespaces
 from jaxsplice.embedding._types import HostOrDeviceArray, IdsLike
+
+_SIGN = np.uint32(2**31)  # Flipping it makes high words compare as signed numbers.
 
 
 @jax.tree_util.register_dataclass
@@ -21,30 +26,88 @@ class Keys:
     """An array of 64-bit keys that survives `jit` without `jax_enable_x64`; made by `keys`.
 
     It is a pytree of two `uint32` arrays of its own shape, so `vmap`, `scan`, `device_put` and
-    `jax.tree.map` treat it as one array.
+    `jax.tree.map` treat it as one array. It compares elementwise, as `int64`, with anything that
+    `keys` takes. A conversion that would change a key is an error.
 
     Example:
-        >>> ids = js.embedding.keys([[1, 2], [3, 2**40]])
+        >>> ids = js.embedding.keys([[1, 0], [3, 2**40]])
         >>> ids.shape, np.asarray(ids[1]).tolist()
         ((2, 2), [3, 1099511627776])
+        >>> (ids != 0).tolist()
+        [[True, False], [True, True]]
     """
 
     low: HostOrDeviceArray
     high: HostOrDeviceArray
+
+    __array_priority__ = 1000  # So that NumPy leaves `array == keys` to this class.
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of the array of keys."""
         return self.low.shape
 
+    @property
+    def ndim(self) -> int:
+        """The number of axes."""
+        return self.low.ndim
+
+    @property
+    def size(self) -> int:
+        """The number of keys."""
+        return self.low.size
+
     def reshape(self, *shape: Any) -> "Keys":
         """The same keys in another shape."""
-        return Keys(self.low.reshape(*shape), self.high.reshape(*shape))
+        return type(self)(self.low.reshape(*shape), self.high.reshape(*shape))
+
+    @staticmethod
+    def where(condition: ArrayLike, x: IdsLike, y: IdsLike) -> "Keys":
+        """The keys of `x` where `condition` holds and those of `y` elsewhere, as `jnp.where`."""
+        a, b = as_keys("Keys.where", x), as_keys("Keys.where", y)
+        where = _module_for(condition, a, b).where
+        return _kind_of(a, b)(where(condition, a.low, b.low), where(condition, a.high, b.high))
+
+    @staticmethod
+    def concatenate(arrays: Iterable[IdsLike], axis: int = 0) -> "Keys":
+        """Joins arrays of keys along an axis, as `jnp.concatenate`."""
+        parts = [as_keys("Keys.concatenate", each) for each in arrays]
+        join = _module_for(parts).concatenate
+        lows, highs = [each.low for each in parts], [each.high for each in parts]
+        return _kind_of(*parts)(join(lows, axis), join(highs, axis))
+
+    def __eq__(self, other: object) -> HostOrDeviceArray:  # type: ignore[override]
+        that = self._comparand("==", other)
+        return (self.low == that.low) & (self.high == that.high)
+
+    def __ne__(self, other: object) -> HostOrDeviceArray:  # type: ignore[override]
+        return ~(self == self._comparand("!=", other))
+
+    def __lt__(self, other: IdsLike) -> HostOrDeviceArray:
+        return _below(self, self._comparand("<", other))
+
+    def __gt__(self, other: IdsLike) -> HostOrDeviceArray:
+        return _below(self._comparand(">", other), self)
+
+    def __le__(self, other: IdsLike) -> HostOrDeviceArray:
+        return ~_below(self._comparand("<=", other), self)
+
+    def __ge__(self, other: IdsLike) -> HostOrDeviceArray:
+        return ~_below(self, self._comparand(">=", other))
+
+    def __contains__(self, other: IdsLike) -> bool:
+        return bool((self == self._comparand("in", other)).any())
+
+    def __bool__(self) -> bool:
+        return bool(self.low | self.high)
+
+    def __int__(self) -> int:
+        return int(np.asarray(self))
 
     def __getitem__(self, index: Any) -> "Keys":
-        if any(isinstance(part, jax.Array) for part in jax.tree.leaves(index)):
-            return Keys(jnp.asarray(self.low)[index], jnp.asarray(self.high)[index])
-        return Keys(self.low[index], self.high[index])
+        if _module_for(index) is jnp:
+            return type(self)(jnp.asarray(self.low)[index], jnp.asarray(self.high)[index])
+        return type(self)(self.low[index], self.high[index])
 
     def __len__(self) -> int:
         return len(self.low)
@@ -54,14 +117,56 @@ class Keys:
         return (self[i] for i in range(len(self)))
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
-        return from_words(np.stack([np.asarray(self.low), np.asarray(self.high)], axis=-1))
+        wide = from_words(np.asarray(_join("Keys", self, "int64")))
+        if dtype is None or np.dtype(dtype).kind in "bO":
+            return wide
+        with np.errstate(all="ignore"):
+            converted = wide.astype(dtype)
+            changed = converted.astype(np.int64) != wide
+        if changed.any():
+            raise js.SignatureError(
+                f"Keys: the key {wide[changed][0]} does not fit in {converted.dtype}; "
+                "np.asarray(keys) gives int64"
+            )
+        return converted
+
+    def __jax_array__(self) -> jax.Array:
+        """What `jax.numpy` makes of keys. It would otherwise cut the result of `__array__`."""
+        if not jax.enable_x64.value:
+            raise js.SignatureError(
+                "Keys cannot become a JAX array while jax_enable_x64 is off, as that would cut "
+                "them to 32 bits. Use keys == other, Keys.where(condition, x, y) or "
+                "Keys.concatenate(arrays). To move keys about in another way, map over their "
+                "halves: jax.tree.map(jnp.transpose, keys)"
+            )
+        return jax.lax.bitcast_convert_type(_join("Keys", self, "int64"), np.int64)
+
+    def _comparand(self, operator: str, other: object) -> "Keys":
+        """The other side of a comparison, as keys."""
+        _check_halves(f"Keys {operator}", self)
+        if isinstance(self, _Namespaced) and not isinstance(other, Keys):
+            raise js.SignatureError(
+                f"Keys {operator}: keys in a namespace no longer equal their ids. Compare the ids "
+                "first, or compare with embedding.keys(other, namespace=...)"
+            )
+        return as_keys(f"Keys {operator}", cast(IdsLike, other))
 
 
-def keys(values: IdsLike) -> Keys:
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Namespaced(Keys):
+    """Keys that a namespace has scrambled, for which `history != 0` would find no padding."""
+
+
+def keys(values: IdsLike, *, namespace: str | None = None) -> Keys:
     """Wraps integers of up to 64 bits, or strings, so that they pass through `jit` whole.
 
     An unsigned key is the `int64` with the same bits. A string's key is the 8-byte BLAKE2b digest
     of its UTF-8, read as a little-endian `int64`; it is the same in every process and release.
+
+    Args:
+        namespace: Keeps one feature's ids apart from another's in a shared table. Each name
+            shuffles all 64-bit keys in its own way, which is the same in every process and release.
 
     Example:
         >>> table = js.embedding.Table(4)
@@ -69,10 +174,23 @@ def keys(values: IdsLike) -> Keys:
         (2, 4)
         >>> np.asarray(js.embedding.keys(["cat"]))
         array([3429664268601861939])
+        >>> bool(js.embedding.keys(7, namespace="site") == js.embedding.keys(7, namespace="app"))
+        False
     """
-    if isinstance(values, Keys):
-        return values
-    words = to_words("keys", values, "int64")
+    plain = as_keys("keys", values)
+    if namespace is None:
+        return plain
+    if not isinstance(namespace, str):
+        raise js.SignatureError(f"keys: 'namespace' must be a string or None, not {namespace!r}")
+    return _Namespaced(*_namespaces.shuffle(namespace, plain.low, plain.high))
+
+
+def as_keys(caller: str, ids: IdsLike, key_dtype: str = "int64") -> Keys:
+    """Any ids that a table with this `key_dtype` takes, as `Keys`."""
+    if isinstance(ids, Keys) and key_dtype == "int64":
+        _check_halves(caller, ids)
+        return ids
+    words = to_words(caller, ids, key_dtype)
     return Keys(words[..., 0].copy(), words[..., 1].copy())
 
 
@@ -120,13 +238,29 @@ def _join(caller: str, ids: Keys, key_dtype: str) -> HostOrDeviceArray:
             'pass an int32 array, or make the table with key_dtype="int64"'
             " and pass embedding.keys(numpy_array)"
         )
-    halves = [ids.low, ids.high]
-    if any(getattr(half, "dtype", None) != np.uint32 for half in halves):
+    _check_halves(caller, ids)
+    return _module_for(ids).stack([ids.low, ids.high], axis=-1)
+
+
+def _check_halves(caller: str, ids: Keys) -> None:
+    if any(getattr(half, "dtype", None) != np.uint32 for half in (ids.low, ids.high)):
         raise js.SignatureError(
             f"{caller}: the two halves of a Keys must stay uint32; make it with embedding.keys"
         )
-    on_device = any(isinstance(half, jax.Array) for half in halves)
-    return jnp.stack(halves, axis=-1) if on_device else np.stack(halves, axis=-1)
+
+
+def _below(a: Keys, b: Keys) -> HostOrDeviceArray:
+    return ((a.high ^ _SIGN) < (b.high ^ _SIGN)) | ((a.high == b.high) & (a.low < b.low))
+
+
+def _module_for(*trees: object) -> ModuleType:
+    """`jax.numpy` if any leaf is a JAX array, and otherwise NumPy, so keys stay on the host."""
+    return jnp if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees)) else np
+
+
+def _kind_of(*parts: Keys) -> type[Keys]:
+    """The class of keys that are picked from these."""
+    return _Namespaced if any(isinstance(each, _Namespaced) for each in parts) else Keys
 
 
 def _check_jax_array(caller: str, ids: jax.Array, key_dtype: str) -> None:
