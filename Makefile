@@ -9,7 +9,7 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
-RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) src/jaxsplice/include/jaxsplice/abi.h
+RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) $(addprefix src/jaxsplice/include/jaxsplice/,abi.h spare_memory.h)
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra

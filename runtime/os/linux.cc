@@ -6,10 +6,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <fstream>
-#include <optional>
-#include <string>
 
+#include "jaxsplice/spare_memory.h"
 #include "os/os.h"
 
 namespace jaxsplice::os {
@@ -20,38 +18,6 @@ int64_t read(clockid_t clock) {
   timespec time{};
   clock_gettime(clock, &time);
   return int64_t{time.tv_sec} * 1000 + time.tv_nsec / 1000000;
-}
-
-// The number after the word `label` in a file, or else the one that starts it.
-std::optional<size_t> number_in(const std::string& path, const std::string& label = "") {
-  std::ifstream file(path);
-  for (std::string word; word != label && file >> word;) continue;
-  size_t number = 0;
-  return file >> number ? std::optional(number) : std::nullopt;
-}
-
-// The files of a control group's folder, which differ between the two versions.
-struct GroupFiles {
-  const char *controllers, *root, *limit, *usage, *reclaimable;
-};
-
-constexpr GroupFiles kGroupFiles[] = {
-    {"::", "/sys/fs/cgroup", "/memory.max", "/memory.current", "inactive_file"},
-    {":memory:", "/sys/fs/cgroup/memory", "/memory.limit_in_bytes", "/memory.usage_in_bytes",
-     "total_inactive_file"},
-};
-
-// What the group at `path`, and each one above it, has left.
-size_t spare_in_groups(const GroupFiles& files, std::string path) {
-  for (size_t spare = SIZE_MAX;; path.resize(path.rfind('/'))) {
-    const std::string folder = files.root + path;
-    if (const auto limit = number_in(folder + files.limit)) {
-      const size_t usage = number_in(folder + files.usage).value_or(0);
-      const size_t idle = number_in(folder + "/memory.stat", files.reclaimable).value_or(0);
-      spare = std::min(spare, *limit - std::min(*limit, usage - std::min(usage, idle)));
-    }
-    if (path.find('/') == std::string::npos) return spare;
-  }
 }
 
 }  // namespace
@@ -76,17 +42,7 @@ void prefer_large_pages(void* memory, size_t bytes) {
 
 size_t spare_memory() {
   const size_t physical = static_cast<size_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
-  size_t spare = number_in("/proc/meminfo", "MemAvailable:").value_or(physical >> 10) << 10;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    for (const GroupFiles& files : kGroupFiles) {
-      const size_t at = line.find(files.controllers);
-      if (at == std::string::npos) continue;
-      const std::string path = line.substr(at + std::string(files.controllers).size());
-      spare = std::min(spare, spare_in_groups(files, path));
-    }
-  }
-  return spare;
+  return std::min(physical, js::detail::spare_memory(js::detail::Swap::kIgnored));
 }
 
 const char* const kCudaDriver = "libcuda.so.1";

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any, NoReturn, cast
 
 import jax
@@ -15,7 +14,9 @@ from numpy.typing import DTypeLike
 import jaxsplice as js
 from jaxsplice.embedding import _allocator, _contents, _rows, _shards
 from jaxsplice.embedding._checkpoint import load, save, tfra
+from jaxsplice.embedding._checkpoint.folders import local_folder
 from jaxsplice.embedding._checkpoint.manifest import CheckpointError
+from jaxsplice.embedding._frozen import Frozen
 from jaxsplice.embedding._initializers import Initializer, Normal
 from jaxsplice.embedding._keys import as_words, to_words
 from jaxsplice.embedding._optimizers import SGD, Optimizer
@@ -163,30 +164,46 @@ class Table:
         keys, rows = _contents.export(self._shards)
         return keys.astype(self._key_dtype, copy=False), rows
 
+    def freeze(self) -> Frozen:
+        """A copy of the keys and rows for serving, as a pytree of plain arrays. Eager only.
+
+        Its `lookup(ids, pool=None, weights=None)` is pure JAX, and gives zeros for an unseen key.
+        """
+        return Frozen._of(*self.export())
+
     def save(self, folder: Folder) -> None:
         """Writes a checkpoint. An earlier one in `folder` stays whole until this one is.
 
         With several processes, all of them call it, with the same shared folder. Eager only.
         """
-        save.save(self._shards, Path(folder))
+        save.save(self._shards, local_folder(folder))
 
     @classmethod
     def load(cls, folder: Folder, *, mesh: Mesh | None = None, axis: str | None = None) -> "Table":
         """Reads a checkpoint, onto any number of shards. Training goes on bit for bit."""
-        settings, shards = load.load(Path(folder), mesh, axis)
+        settings, shards = load.load(local_folder(folder), mesh, axis)
         return cls._assemble((settings.dim, settings.key_dtype), [shards])
 
     @classmethod
     def from_tfra(
-        cls, folder: Folder, dim: int, *, name: str | None = None, **options: Any
+        cls,
+        folder: Folder,
+        dim: int,
+        *,
+        name: str | None = None,
+        saved_keys: DTypeLike | None = None,
+        saved_rows: DTypeLike | None = None,
+        **options: Any,
     ) -> "Table":
         """Reads the rows that TensorFlow Recommenders Addons saved.
 
-        `name` picks a variable if the folder holds several. `options` are those of `Table`.
+        `name` picks a variable if the folder holds several. The files do not record their types:
+        `saved_keys` is `"int64"` or `"int32"`, and `saved_rows` is `"float32"`, `"float16"`,
+        `"bfloat16"` or `"float64"`. Each defaults to the first. `options` are those of `Table`.
         """
         table = cls(dim, **options)
         count = 0
-        for keys, rows in tfra.blocks(tfra.find(Path(folder), table.dim, name), table.dim):
+        for keys, rows in tfra.read(local_folder(folder), table.dim, name, saved_keys, saved_rows):
             table.insert(keys, rows)
             js.sync()  # Blocks must not pile up in the queue.
             count += len(keys)

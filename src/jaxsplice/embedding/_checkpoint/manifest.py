@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -19,6 +20,7 @@ NAME = "manifest.json"
 FORMAT = "jaxsplice.embedding"
 VERSION = 1
 SHARD_FILE = re.compile(r"shard-\d{5}-of-\d{5}\.[0-9a-f]{16}\.safetensors")
+DRAFT_FILE = re.compile(r"manifest\.[0-9a-f]{16}\.draft")
 _MAX_BYTES = 2**25
 
 
@@ -61,7 +63,7 @@ def write(folder: Path, manifest: Manifest) -> None:
         "table": manifest.settings.to_json(),
         "files": [dataclasses.asdict(file) for file in manifest.files],
     }
-    draft = folder / f"{NAME}.draft"
+    draft = folder / f"manifest.{secrets.token_hex(8)}.draft"
     try:
         with open(draft, "w", encoding="utf-8") as file:
             json.dump(fields | {"sha256": _checksum(fields)}, file, indent=2)
@@ -99,11 +101,12 @@ def read(folder: Path) -> Manifest:
 
 
 def is_foreign(folder: Path) -> bool:
-    """Whether some other program keeps its own manifest in the folder."""
+    """Whether anything has the manifest's name, and is not known to be a manifest of ours."""
+    path = folder / NAME
     try:
-        return not _is_ours(_parse(folder / NAME))
+        return not (path.is_file() and _is_ours(_parse(path))) and os.path.lexists(path)
     except CheckpointError:
-        return False
+        return True
 
 
 def describe(path: Path, progress: Progress) -> ShardFile:

@@ -48,9 +48,7 @@ def save(shards: Shards, folder: Path) -> None:
 
         token = _by_leader(shards, folder, begin)
         if token is None:
-            raise CheckpointError(
-                f"{folder / manifest.NAME} belongs to another program; save to an empty folder"
-            )
+            raise _not_ours(folder)
         paths = [
             folder / f"shard-{shard:05}-of-{shards.count:05}.{token}.safetensors"
             for shard in range(shards.count)
@@ -64,13 +62,25 @@ def save(shards: Shards, folder: Path) -> None:
             _remove(mine)
             raise
 
-        def commit() -> None:
+        def commit() -> bool:
+            if manifest.is_foreign(folder):  # Other programs do not take our lock.
+                _remove(paths)
+                return False
             try:
                 manifest.write(folder, Manifest(settings, files))
             finally:
                 _remove_leftovers(folder)
+            return True
 
-        _by_leader(shards, folder, commit)
+        if not _by_leader(shards, folder, commit):
+            raise _not_ours(folder)
+
+
+def _not_ours(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"{folder / manifest.NAME} belongs to another program, or is damaged or unreadable, so the "
+        "table was not saved; save to an empty folder"
+    )
 
 
 def _write_shards(
@@ -119,14 +129,15 @@ def _by_leader(shards: Shards, folder: Path, work: Callable[[], _T]) -> _T | Non
 
 
 def _remove_leftovers(folder: Path) -> None:
-    """Removes the shard files of older and of killed saves."""
+    """Removes the files of older and of killed saves."""
     current = set()
     if (folder / manifest.NAME).exists():
         try:
             current = {file.name for file in manifest.read(folder).files}
         except CheckpointError:
             return  # A newer release may still be able to use them.
-    ours = [path for path in folder.iterdir() if manifest.SHARD_FILE.fullmatch(path.name)]
+    patterns = (manifest.SHARD_FILE, manifest.DRAFT_FILE)
+    ours = [path for path in folder.iterdir() if any(p.fullmatch(path.name) for p in patterns)]
     _remove([path for path in ours if path.name not in current])
 
 

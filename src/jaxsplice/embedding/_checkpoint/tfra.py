@@ -1,23 +1,94 @@
-"""Reads the files that TensorFlow Recommenders Addons saves for a dynamic embedding."""
+"""Reads the files that TensorFlow Recommenders Addons saves for a dynamic embedding.
+
+They have no header, and several layouts fit the same sizes. So the caller states the types. Those
+left unstated are `int64` and `float32`, and are checked against the look-alikes.
+"""
 
 import collections
+import dataclasses
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
 
 from jaxsplice.embedding._checkpoint.load import BLOCK_BYTES
 from jaxsplice.embedding._checkpoint.manifest import CheckpointError
+from jaxsplice.embedding._options import OptionError
 
 _FILE = re.compile(
     r"(?P<stem>(?P<name>.+)_mht_(?P<part>\d+)of(?P<parts>\d+)"
     r"(?:_rank(?P<rank>\d+)_size(?P<ranks>\d+))?)-(?:keys|values)"
 )
+# The first of each is the default.
+_KEY_TYPES = tuple(map(np.dtype, ("int64", "int32")))
+_ROW_TYPES = tuple(map(np.dtype, ("float32", "float16", ml_dtypes.bfloat16, "float64")))
+_SAMPLE_BYTES = 2**22
 
 
-def find(folder: Path, dim: int, name: str | None) -> list[Path]:
-    """The files of one variable, less their endings, once all are known to be there and whole."""
+@dataclasses.dataclass(frozen=True)
+class _Part:
+    """The two files of one of TFRA's shards."""
+
+    keys: Path
+    rows: Path
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    keys: np.dtype
+    rows: np.dtype
+
+    def fits(self, part: _Part, dim: int) -> bool:
+        count, rest = divmod(part.keys.stat().st_size, self.keys.itemsize)
+        return not rest and part.rows.stat().st_size == count * dim * self.rows.itemsize
+
+    def __str__(self) -> str:
+        return f'saved_keys="{self.keys}", saved_rows="{self.rows}"'
+
+
+def read(
+    folder: Path,
+    dim: int,
+    name: str | None,
+    saved_keys: DTypeLike | None,
+    saved_rows: DTypeLike | None,
+) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Blocks of keys and their `float32` rows.
+
+    TFRA's rule for which shard has a key differs between builds, so it is not used.
+    """
+    layout = _Layout(
+        _dtype("saved_keys", saved_keys, _KEY_TYPES), _dtype("saved_rows", saved_rows, _ROW_TYPES)
+    )
+    parts = _find(folder, name)
+    for part in parts:
+        if not layout.fits(part, dim):
+            raise CheckpointError(_misfit(part, layout, dim) + _advice(parts, dim))
+    if saved_keys is None and saved_rows is None and _may_be_narrow(parts):
+        raise CheckpointError(
+            f"{folder} does not show which types it holds, as TFRA does not record them"
+            + _advice(parts, dim)
+        )
+    for part in parts:
+        yield from _blocks(part, layout, dim)
+
+
+def _dtype(option: str, given: DTypeLike | None, choices: tuple[np.dtype, ...]) -> np.dtype:
+    try:
+        dtype = choices[0] if given is None else np.dtype(given)
+    except (TypeError, ValueError, SyntaxError):
+        dtype = np.dtype(object)
+    if dtype not in choices:
+        names = " or ".join(f'"{each}"' for each in choices)
+        raise OptionError(f"Table.from_tfra: '{option}' must be {names}, not {given!r}")
+    return dtype
+
+
+def _find(folder: Path, name: str | None) -> list[_Part]:
+    """The files of one variable, once all are known to be there."""
     variables = collections.defaultdict(list)
     for path in sorted(folder.iterdir()) if folder.is_dir() else []:
         if match := _FILE.fullmatch(path.name):
@@ -38,34 +109,72 @@ def find(folder: Path, dim: int, name: str | None) -> list[Path]:
             f"{folder} has {len(stems)} shards of '{name}', but their names say there are "
             f"{' or '.join(map(str, sorted(layouts)))}: some are missing, or from another save"
         )
-    for stem in stems:
-        _check_sizes(stem, dim)
-    return stems
+    parts = [_Part(Path(f"{stem}-keys"), Path(f"{stem}-values")) for stem in stems]
+    for part in parts:
+        for path in (part.keys, part.rows):
+            if not path.is_file():
+                raise CheckpointError(f"{path} is missing")
+    return parts
 
 
-def blocks(stems: list[Path], dim: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Keys and their rows. TFRA's rule for shards differs between builds, so it is not used."""
-    step = max(1, BLOCK_BYTES // (8 + 4 * dim))
-    for stem in stems:
-        with open(f"{stem}-keys", "rb") as key_file, open(f"{stem}-values", "rb") as row_file:
-            while (keys := np.frombuffer(key_file.read(8 * step), "<i8")).size:
-                rows = np.frombuffer(row_file.read(4 * dim * keys.size), "<f4")
-                yield keys, rows.reshape(-1, dim)
+def _blocks(part: _Part, layout: _Layout, dim: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    key_bytes, row_bytes = layout.keys.itemsize, dim * layout.rows.itemsize
+    step = max(1, BLOCK_BYTES // (8 + max(row_bytes, 4 * dim)))
+    with open(part.keys, "rb") as key_file, open(part.rows, "rb") as row_file:
+        while (keys := np.frombuffer(key_file.read(key_bytes * step), layout.keys)).size:
+            saved = np.frombuffer(row_file.read(row_bytes * keys.size), layout.rows)
+            try:
+                with np.errstate(over="raise", under="ignore", invalid="ignore"):
+                    rows = saved.astype(np.float32, copy=False)
+            except FloatingPointError:
+                raise CheckpointError(
+                    f"{part.rows} has a number too large for float32, or is not {layout.rows}"
+                ) from None
+            yield keys, rows.reshape(-1, dim)
 
 
-def _check_sizes(stem: Path, dim: int) -> None:
-    keys, values = Path(f"{stem}-keys"), Path(f"{stem}-values")
-    for path in (keys, values):
-        if not path.is_file():
-            raise CheckpointError(f"{path} is missing")
-    count, rest = divmod(keys.stat().st_size, 8)
+def _misfit(part: _Part, layout: _Layout, dim: int) -> str:
+    """Why the sizes of a part are not those of a layout."""
+    count, rest = divmod(part.keys.stat().st_size, layout.keys.itemsize)
     if rest:
-        raise CheckpointError(f"{keys} is truncated, or its keys are not int64")
-    size = values.stat().st_size
-    if size != 4 * dim * count:
-        fits = count and size and size % (4 * count) == 0
-        cause = f"its rows seem to have dim={size // (4 * count)}" if fits else "it is truncated"
-        raise CheckpointError(
-            f"{values} has {size} bytes, but {count} float32 rows of dim={dim} take "
-            f"{4 * dim * count}: {cause}"
-        )
+        return f"{part.keys} is truncated, or its keys are not {layout.keys}"
+    size, column = part.rows.stat().st_size, count * layout.rows.itemsize
+    whole = count and size and size % column == 0
+    cause = f"its rows seem to have dim={size // column}" if whole else "it seems truncated"
+    return (
+        f"{part.rows} has {size} bytes, but {count} {layout.rows} rows of dim={dim} take "
+        f"{column * dim}: {cause}"
+    )
+
+
+def _advice(parts: list[_Part], dim: int) -> str:
+    """A sentence that lists the layouts that fit all the sizes, if any do."""
+    layouts = [_Layout(keys, rows) for keys in _KEY_TYPES for rows in _ROW_TYPES]
+    fitting = [str(each) for each in layouts if all(each.fits(part, dim) for part in parts)]
+    if not fitting:
+        return ""
+    return (
+        f". If dim={dim} is right, pass the variable's key_dtype and value_dtype. "
+        f"The sizes fit {'; or '.join(fitting)}"
+    )
+
+
+def _may_be_narrow(parts: list[_Part]) -> bool:
+    """Whether files with the sizes of `int64` and `float32` may be `int32` and 16-bit floats.
+
+    They are not if that reading repeats a key, as the high words of small ids do. Nor are they if
+    it gives huge numbers in just the places where a `float32` has its lowest, random bits.
+    """
+    keys = _sample([part.keys for part in parts], np.int32)
+    if not keys.size or np.unique(keys).size < keys.size:
+        return False
+    halves = _sample([part.rows for part in parts], np.uint16).reshape(-1, 2)
+    # These bits make a float16 at least 8,192 and a bfloat16 far more. Noise has them 1 time in 8.
+    low, high = (halves & 0x7000 == 0x7000).sum(axis=0)
+    return bool(high or low < max(4, len(halves) / 32))
+
+
+def _sample(paths: list[Path], dtype: type[np.integer]) -> np.ndarray:
+    """The start of each file. It takes items in pairs, so that no wider value is split."""
+    count = 2 * max(1, _SAMPLE_BYTES // len(paths) // 8)
+    return np.concatenate([np.fromfile(path, dtype, count) for path in paths])

@@ -15,26 +15,13 @@
 #include <stdexcept>
 #include <utility>
 
+#include "jaxsplice/spare_memory.h"
+
 namespace embedding {
 
 struct OutOfMemory : std::runtime_error {
   OutOfMemory() : std::runtime_error("out of memory; the table is unchanged") {}
 };
-
-// Linux grants memory that it does not have and kills the process later, so ask it first.
-inline size_t available_bytes() {
-  FILE* file = std::fopen("/proc/meminfo", "re");
-  if (!file) return SIZE_MAX;
-  size_t total = 0, kib;
-  for (char line[128]; std::fgets(line, sizeof line, file);) {
-    if (std::sscanf(line, "MemAvailable: %zu", &kib) == 1 ||
-        std::sscanf(line, "SwapFree: %zu", &kib) == 1) {
-      total += kib << 10;
-    }
-  }
-  std::fclose(file);
-  return total ? total : SIZE_MAX;
-}
 
 // Zeroed, 64-byte aligned bytes. Pages beyond what was asked for are mapped but never touched.
 class Memory {
@@ -56,7 +43,7 @@ class Memory {
  protected:
   [[gnu::noinline]] void grow(size_t bytes) {
     if (bytes / kCheckEvery > used_ / kCheckEvery &&
-        bytes - used_ + kCheckEvery > available_bytes()) {
+        bytes - used_ + kCheckEvery > js::detail::spare_memory(js::detail::Swap::kCounted)) {
       throw OutOfMemory();
     }
     if (bytes > held_ && !resize(std::max(bytes, 2 * held_)) && !resize(bytes)) throw OutOfMemory();
