@@ -12,7 +12,7 @@ import pytest
 from support import ROOT, code_of, run_python
 
 import jaxsplice as js
-from jaxsplice import embedding
+from jaxsplice import embedding, orbax
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PAGES.remove(ROOT / "docs" / "torch.md")  # tests/pytorch runs what needs PyTorch.
@@ -41,7 +41,7 @@ def examples():
         tests = doctest.DocTestFinder().find(module)
         found |= {test.docstring: test for test in tests if test.examples}
     # These classes give the package as their module, which hides them from the search above.
-    for cls in (js.Op, js.Error, js.SignatureError, js.BuildError):
+    for cls in (js.Op, js.Error, js.SignatureError, js.BuildError, orbax.Save, orbax.Restore):
         tests = doctest.DocTestFinder().find(cls, module=False)
         found |= {test.docstring: test for test in tests if test.examples}
     return list(found.values())
@@ -56,9 +56,9 @@ def test_docstring(example, tmp_path, monkeypatch):
     assert doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(example).failed == 0
 
 
-@pytest.mark.parametrize("module", [js, embedding])
+@pytest.mark.parametrize("module", [js, embedding, orbax])
 def test_every_public_name_is_listed_and_has_an_example(module):
     public = {name for name in dir(module) if not name.startswith("_")}
-    assert public - {"embedding", "torch"} == set(module.__all__)
+    assert public - {"embedding", "orbax", "torch"} == set(module.__all__)
     for name in module.__all__:
         assert ">>>" in inspect.getdoc(getattr(module, name)), name

@@ -16,7 +16,7 @@ from jaxsplice._kernels.kernel import Kernel
 from jaxsplice._ops import placement
 from jaxsplice._ops.op import Bound, Op
 from jaxsplice._order import queue
-from jaxsplice._resources import lifetime, per_device, reachability
+from jaxsplice._resources import lifetime, per_device, reachability, savers
 from jaxsplice._resources.ids import ID_DTYPE, ID_SHAPE, new_id
 from jaxsplice._resources.lifetime import Instance, Record
 
@@ -231,7 +231,7 @@ def _flatten(handle: Handle) -> tuple[tuple[object], HandleType]:
 
 def _flatten_with_keys(handle: Handle) -> tuple[list[tuple[object, object]], HandleType]:
     (leaf,), receiver = _flatten(handle)
-    return [(jax.tree_util.GetAttrKey("id"), leaf)], receiver
+    return [(savers.leaf_key(), leaf)], receiver
 
 
 def _require_id(title: str, leaf: Array | np.ndarray) -> None:
