@@ -1,7 +1,7 @@
 """Reads a table of ratings as people save it, or makes one up.
 
 A file has a user, an item and a rating on each line. A header names those columns; without one
-they are the first three.
+they are the first three. A name may have a type after it, as in `user_id:token`.
 """
 
 import codecs
@@ -22,6 +22,7 @@ HEADINGS = {
     "item": r"(item|movie|film|product|book|song)(s|id)?|iid|isbn|asin",
     "rating": r"(user|book|movie)?(ratings?|scores?|stars)",
 }
+TYPE = re.compile(r"\s*:\s*(token|u?int(eger)?|long|float|double|str(ing)?|text)\d*$")
 NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d+)?", re.IGNORECASE)
 GROUPED = re.compile(r"[1-9]\d{0,2}([,.' ])\d{3}(\1\d{3})*")
 
@@ -131,7 +132,8 @@ def _looks_like_data(line: Line) -> bool:
 
 
 def _matches(header: Line) -> dict[str, list[int]]:
-    names = [re.sub(r"\(.*\)|\[.*\]|[^a-z]", "", cell.lower()) for cell in header.cells]
+    untyped = [TYPE.sub("", cell.lower()) for cell in header.cells]
+    names = [re.sub(r"\(.*\)|\[.*\]|[^a-z]", "", cell) for cell in untyped]
     return {
         role: [i for i, name in enumerate(names) if re.fullmatch(pattern, name)]
         for role, pattern in HEADINGS.items()

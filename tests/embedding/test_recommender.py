@@ -43,6 +43,8 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(run, tmp_path):
     "data",
     [
         b"userId,movieId,rating,timestamp\n1,1029,2.5,9\n2,31,4,9",
+        b"item_id:token\tuser_id:token\trating:float\n1029\t1\t2.5\n31\t2\t4\n",
+        b"user:age,User: int64,item:string,rating:float32\n9,1,1029,2.5\n9,2,31,4\n",
         b"1,1029,2.5\r\n\r\n2,31,4.0\r\n",
         b"1::1029::2.5::9\n2::31::4::9\n",
         b"# item user rating\n  1029   1 2.5\n# checked\n31 2 4\n",
