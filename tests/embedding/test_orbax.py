@@ -178,6 +178,7 @@ def test_what_cannot_be_stored_is_refused(manager):
     for leaf, message in [
         (Log(), "state.a is a resource"),
         ({1, 2}, "state.a is a set"),
+        (type("Net", (), {"__call__": print})(), "state.a is a Net"),
         (closed, "state.a is closed"),
         (jax.tree.leaves(table)[0], "state.a is the id of a table"),
         ({"b.c": 1, "b": {"c": 2}}, "both called state.a.b.c"),

@@ -55,5 +55,5 @@ def read(folder: Path) -> Index:
         if not all(each.names and each.copies > 0 for each in tables):
             raise ValueError("its list of tables is wrong")
         return Index(list(fields["arrays"]), dict(fields["texts"]), tables)
-    except (KeyError, TypeError, ValueError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise CheckpointError(f"{path} is truncated or corrupt: {error!r}") from error

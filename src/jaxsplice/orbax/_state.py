@@ -1,6 +1,7 @@
 """A user's pytree, taken apart by what stores each leaf."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 
 import jax
@@ -25,7 +26,7 @@ class State:
 
 
 def take_apart(caller: str, tree: object) -> State:
-    """Sorts the leaves. A function is code, and is not stored. Any other leaf is refused."""
+    """Sorts the leaves. Code is not stored, and any other leaf that cannot be is refused."""
     found, structure = jax.tree.flatten_with_path(tree, lambda x: isinstance(x, Table | Handle))
     leaves: dict[str, object] = {}
     arrays: dict[str, object] = {}
@@ -47,7 +48,7 @@ def take_apart(caller: str, tree: object) -> State:
                 f"{caller}: {name} is a resource, whose state lives outside JAX. Only that of an "
                 "embedding table can be stored: leave it out, and store what its methods give"
             )
-        elif not callable(leaf):
+        elif not _is_code(leaf):
             raise CheckpointError(
                 f"{caller}: {name} is a {type(leaf).__name__}, which cannot be stored; make it an "
                 "array, a number, a string or a pytree of them"
@@ -57,6 +58,12 @@ def take_apart(caller: str, tree: object) -> State:
         return structure.unflatten(_like(old, new.get(name, old)) for name, old in leaves.items())
 
     return State(arrays, texts, tables, rebuild)
+
+
+def _is_code(leaf: object) -> bool:
+    """Whether it is a function or a type. An object that is merely callable may hold weights."""
+    named = callable(leaf) and hasattr(leaf, "__name__")
+    return named or isinstance(leaf, functools.partial | np.dtype)
 
 
 def _like(old: object, new: object) -> object:
