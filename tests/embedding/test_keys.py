@@ -139,6 +139,7 @@ def test_keys_answer_python_as_arrays_do():
     assert 2**32 in ids and 2**33 not in ids and "cat" in embedding.keys([["dog", "cat"]])
     assert [bool(key) for key in ids] == [bool(key) for key in EDGES]
     assert [int(key) for key in sorted(ids)] == sorted(EDGES)
+    assert (jax.jit(lambda ids: embedding.keys(list(ids)))(ids) == EDGES).all()
     assert (ids.ndim, ids.size) == (1, 8)
     with pytest.raises(ValueError, match="ambiguous"):
         bool(ids)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsplice.embedding._keys import Keys, as_keys
-from jaxsplice.embedding._types import FloatsLike, IdsLike
+from jaxsplice.embedding._types import FloatsLike, HostOrDeviceArray, IdsLike
 
 
 @jax.tree_util.register_dataclass
@@ -22,8 +22,8 @@ class Frozen:
     @classmethod
     def _of(cls, keys: np.ndarray, rows: np.ndarray) -> "Frozen":
         """From the results of `Table.export`."""
-        arrays = jax.device_put((as_keys("Table.freeze", keys), rows))
-        return cls(*arrays, keys.dtype.name)
+        on_device = jax.device_put(as_keys("Table.freeze", keys))
+        return cls(on_device, jax.device_put(rows), keys.dtype.name)
 
     def lookup(
         self, ids: IdsLike, *, pool: str | None = None, weights: FloatsLike | None = None
@@ -55,9 +55,11 @@ def _rows(keys: Keys, rows: jax.Array, ids: Keys) -> jax.Array:
     return jnp.where((at(last) == ids)[..., None], _take(rows, last), 0)
 
 
-def _take(array: jax.Array, index: jax.Array) -> jax.Array:
+def _take(array: HostOrDeviceArray, index: jax.Array) -> jax.Array:
     """`array[index]`, sharded as `index` is."""
     sharding = jax.typeof(index).sharding
-    return array.at[index].get(
-        mode="clip", out_sharding=sharding if sharding.mesh.explicit_axes else None
+    return (
+        jnp.asarray(array)
+        .at[index]
+        .get(mode="clip", out_sharding=sharding if sharding.mesh.explicit_axes else None)
     )

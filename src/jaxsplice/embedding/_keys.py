@@ -196,6 +196,8 @@ def as_keys(caller: str, ids: IdsLike, key_dtype: str = "int64") -> Keys:
 
 def to_words(caller: str, ids: IdsLike, key_dtype: str) -> HostOrDeviceArray:
     """Keys as `uint32[..., 2]`, the low word first."""
+    if isinstance(ids, (list, tuple)) and ids and all(isinstance(each, Keys) for each in ids):
+        ids = Keys.concatenate(cast(Keys, each)[None] for each in ids)
     if isinstance(ids, Keys):
         return _join(caller, ids, key_dtype)
     if isinstance(ids, jax.Array):

@@ -37,7 +37,7 @@ def save(folder: Path, tables: Mapping[str, Table]) -> list[SavedTable]:
 def restore(folder: Path, saved: list[SavedTable], like: Mapping[str, Table]) -> dict[str, Table]:
     """New tables by name, each sharded as its counterpart in `like`."""
     _require_same_sharing(saved, like)
-    tables = {}
+    tables: dict[str, Table] = {}
     for number, each in enumerate(saved):
         mesh, axis = _placement(like[each.names[0]])
         source = _source(folder, number, each, like[each.names[0]])
