@@ -41,6 +41,8 @@ nav:
   - shipping.md
   - pickling.md
   - embedding.md
+  - embedding-keys.md
+  - embedding-checkpoints.md
   - moving.md
   - sharp-edges.md
   - api.md

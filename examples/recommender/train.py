@@ -2,12 +2,13 @@
 
     python examples/recommender/train.py [ratings.csv] [--checkpoint FOLDER] [--epochs N]
 
-Every tenth rating is held out. With no file, it makes up its own ratings. With --checkpoint, it
-saves after each epoch and resumes from the last one.
+A tenth of the ratings is held out for the final test. Another tenth chooses the penalty, unless
+--penalty gives it, and then joins the training data. With no file, it makes up its own ratings.
+With --checkpoint, it saves after each epoch and resumes from the last one.
 """
 
 import argparse
-import shutil
+import contextlib
 import sys
 from pathlib import Path
 
@@ -16,15 +17,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import ratings
+from batches import Batches
 from tqdm import tqdm
 
 import jaxsplice as js
 from jaxsplice import embedding
+from jaxsplice import orbax as jso
 
 FACTORS = 32
 BATCH = 512
-PENALTY = 0.12
+PENALTIES = (0.04, 0.08, 0.16)
+MAX_NORM = 200.0
 OPTIMIZER = optax.adam(1e-4)
 
 
@@ -33,90 +38,99 @@ class Head(eqx.Module):
 
     mean: jax.Array
     importance: jax.Array
+    recency: jax.Array  # How much of the history is added to the user.
 
-    def __call__(self, user, item):
+    def __call__(self, rows):
+        user, item = rows["user"] + self.recency * rows["history"], rows["item"]
         taste = (user[..., 1:] * item[..., 1:]) @ self.importance
         return self.mean + user[..., 0] + item[..., 0] + taste
 
 
-class Recommender(eqx.Module):
-    users: embedding.Table
-    items: embedding.Table
+class State(eqx.Module):
+    """All that a checkpoint holds."""
+
+    tables: embedding.Collection
     head: Head
+    moments: optax.OptState
+    penalty: jax.Array
 
 
-def new_model(mean):
-    def table(seed):
-        optimizer, initializer = embedding.Adagrad(0.05), embedding.Normal(0.03)
-        return embedding.Table(1 + FACTORS, optimizer=optimizer, initializer=initializer, seed=seed)
-
-    return Recommender(table(0), table(1), Head(jnp.float32(mean), jnp.ones(FACTORS)))
+def new_state(batches, penalty):
+    options = {"optimizer": embedding.Adagrad(0.05), "initializer": embedding.Normal(0.03)}
+    users, items = (embedding.Table(1 + FACTORS, seed=seed, **options) for seed in (0, 1))
+    tables = embedding.Collection(
+        {"user": users, "item": items, "history": items}, pool={"history": "mean"}
+    )
+    mean = batches.values[batches.known].mean()
+    head = Head(jnp.float32(mean), jnp.ones(FACTORS), jnp.zeros(1 + FACTORS))
+    return State(tables, head, OPTIMIZER.init(head), jnp.float32(penalty))
 
 
 @js.jit
-def train_step(model, state, users, items, values):
+def train_step(state, features, values):
     def loss(head):
-        # The anchor is what makes JAX run the tables' backward passes.
-        user, item = model.users.embed(users, head.mean), model.items.embed(items, head.mean)
-        error = head(user, item) - values
-        return (error**2).sum() + PENALTY * ((user**2).sum() + (item**2).sum())
+        # The anchor is what makes JAX run the tables' backward pass.
+        rows = state.tables.embed(features, head.mean)
+        sizes = (rows["user"] ** 2).sum() + (rows["item"] ** 2).sum()
+        return ((head(rows) - values) ** 2).sum() + state.penalty * sizes
 
-    gradients = jax.grad(loss)(model.head)
-    model.users.step()
-    model.items.step()
-    updates, state = OPTIMIZER.update(gradients, state)
-    return Recommender(model.users, model.items, eqx.apply_updates(model.head, updates)), state
+    gradients = jax.grad(loss)(state.head)
+    # One norm covers the head and the rows, so that clipping keeps the step's direction.
+    norm = jnp.hypot(optax.tree.norm(gradients), state.tables.gradient_norm())
+    scale = jnp.minimum(1, MAX_NORM / norm)
+    state.tables.step(scale=scale)
+    updates, moments = OPTIMIZER.update(optax.tree.scale(scale, gradients), state.moments)
+    return State(state.tables, eqx.apply_updates(state.head, updates), moments, state.penalty)
 
 
 @js.jit
-def rmse(model, users, items, values):
-    predictions = model.head(model.users.lookup(users), model.items.lookup(items))
-    return jnp.sqrt(jnp.mean((predictions - values) ** 2))
+def rmse(state, features, values):
+    return jnp.sqrt(jnp.mean((state.head(state.tables.lookup(features)) - values) ** 2))
 
 
-def save(folder, epoch, model, state):
-    """The parts go in a draft folder that is then renamed, so they are always of one epoch."""
-    draft, older = folder / "draft", list(folder.glob("epoch-*"))
-    model.users.save(draft / "users")
-    model.items.save(draft / "items")
-    eqx.tree_serialise_leaves(draft / "dense.eqx", (model.head, state))
-    draft.rename(folder / f"epoch-{epoch:06}")
-    for path in older:
-        shutil.rmtree(path)
+def fit(state, batches, epochs, manager=None):
+    for epoch in tqdm(epochs, unit="epoch", disable=None, leave=False):
+        for features, values in batches.epoch(epoch, BATCH):
+            state = train_step(state, features, values)
+        if manager:
+            manager.save(epoch + 1, args=jso.Save(state))
+    return state
 
 
-def resume(folder, model, state):
-    last = max(folder.glob("epoch-*"), default=None)
-    if last is None:
-        return 0, model, state
-    head, state = eqx.tree_deserialise_leaves(last / "dense.eqx", (model.head, state))
-    users, items = (embedding.Table.load(last / name) for name in ("users", "items"))
-    print(f"resuming from {last}")
-    return int(last.name.removeprefix("epoch-")), Recommender(users, items, head), state
+def choose_penalty(data, training, validation, epochs):
+    batches, errors = Batches(data, training), {}
+    for penalty in PENALTIES:
+        state = fit(new_state(batches, penalty), batches, range(epochs))
+        errors[penalty] = float(rmse(state, *batches.of(validation)))
+        print(f"penalty {penalty}: validation RMSE {errors[penalty]:.4f}")
+    return min(errors, key=errors.get)
 
 
-def train(data, epochs, folder):
-    columns = (embedding.keys(data.users), embedding.keys(data.items), data.values)
+def train(data, epochs, penalty, manager):
     rows = np.arange(len(data.values))
-    training, held_out = rows[rows % 10 != 0], [column[::10] for column in columns]
-    mean = data.values[training].mean()
+    test, validation, training = rows[::10], rows[1::10], rows[rows % 10 > 1]
+    batches = Batches(data, np.union1d(training, validation))
+    errors = data.values[test] - data.values[batches.known].mean()
     print(f"{len(rows)} ratings, {len(set(data.users))} users, {len(set(data.items))} items")
-    print(f"RMSE of the mean: {np.sqrt(np.mean((data.values[::10] - mean) ** 2)):.4f}")
+    print(f"RMSE of the mean: {np.sqrt(np.mean(errors**2)):.4f}")
 
-    model = new_model(mean)
-    done, state = 0, OPTIMIZER.init(model.head)
-    if folder:
-        done, model, state = resume(folder, model, state)
-    with tqdm(range(done, epochs), initial=done, total=epochs, unit="epoch", disable=None) as bar:
-        for epoch in bar:
-            order = np.random.default_rng(epoch).permutation(training)
-            for begin in range(0, len(order), BATCH):
-                batch = order[begin : begin + BATCH]
-                model, state = train_step(model, state, *(column[batch] for column in columns))
-            bar.set_postfix(rmse=float(rmse(model, *held_out)))
-            if folder:
-                save(folder, epoch + 1, model, state)
-    print(f"held-out RMSE: {rmse(model, *held_out):.6f}")
+    done = (manager.latest_step() or 0) if manager else 0
+    if done:
+        state = manager.restore(done, args=jso.Restore(new_state(batches, 0)))
+        print(f"resuming after epoch {done}, with its penalty of {state.penalty:g}")
+    else:
+        if penalty is None:
+            penalty = choose_penalty(data, training, validation, epochs)
+        state = new_state(batches, penalty)
+    state = fit(state, batches, range(done, epochs), manager)
+    print(f"held-out RMSE: {rmse(state, *batches.of(test)):.6f}")
+
+
+def open_checkpoints(folder):
+    if folder is None:
+        return contextlib.nullcontext()
+    options = ocp.CheckpointManagerOptions(max_to_keep=1)
+    return ocp.CheckpointManager(folder.expanduser().absolute(), options=options)
 
 
 def main():
@@ -124,12 +138,14 @@ def main():
     parser.add_argument("ratings", nargs="?", type=Path, help="lines of user, item and rating")
     parser.add_argument("--checkpoint", type=Path, help="a folder to save to and resume from")
     parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--penalty", type=float, help="on the squares of the rows")
     options = parser.parse_args()
     try:
         data = ratings.read(options.ratings) if options.ratings else ratings.invent()
-        if len(data.values) < 2:
-            sys.exit(f"{options.ratings}: one rating is too few, as the first is held out")
-        train(data, options.epochs, options.checkpoint)
+        if len(data.values) < 3:
+            sys.exit(f"{options.ratings}: too few ratings, as the first two are held out")
+        with open_checkpoints(options.checkpoint) as manager:
+            train(data, options.epochs, options.penalty, manager)
     except (OSError, ratings.RatingsError, embedding.CheckpointError) as error:
         sys.exit(str(error))
 
