@@ -28,8 +28,8 @@ from jaxsplice import orbax as jso
 
 FACTORS = 32
 BATCH = 512
-PENALTIES = (0.04, 0.08, 0.16)
-MAX_NORM = 200.0
+PENALTIES = (0.04, 0.08, 0.12)
+MAX_NORM = 100.0
 OPTIMIZER = optax.adam(1e-4)
 
 
@@ -137,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ratings", nargs="?", type=Path, help="lines of user, item and rating")
     parser.add_argument("--checkpoint", type=Path, help="a folder to save to and resume from")
-    parser.add_argument("--epochs", type=int, default=10)
+    parser.add_argument("--epochs", type=int, default=6)
     parser.add_argument("--penalty", type=float, help="on the squares of the rows")
     options = parser.parse_args()
     try:

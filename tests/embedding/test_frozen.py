@@ -1,5 +1,8 @@
 """Frozen tables, against a dict."""
 
+import functools
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -54,6 +57,38 @@ def test_it_is_plain_arrays_under_any_transformation():
         jax.jit(table.freeze)()
 
 
+@pytest.mark.parametrize("pool", [None, "sum", "mean", "sqrtn"])
+def test_bags_and_weights(pool):
+    table, rows = filled(9)
+    rows[~rows.any(axis=1)] = 7
+    weights, offsets = np.arange(20, dtype="f") % 3, np.array([1, 5, 5, 6, 17])
+
+    def pooled(begin, end):
+        own = weights[begin:end]
+        total = {"sum": 1, "mean": own.sum(), "sqrtn": np.linalg.norm(own)}[pool]
+        return own @ rows[begin:end] / (total or 1)
+
+    @jax.jit
+    def read(frozen, ids, offsets):
+        lookup = functools.partial(frozen.lookup, pool=pool, default=7)
+        ragged = lookup(embedding.Bags(ids, offsets), weights=weights)
+        return ragged, lookup(ids.reshape(5, 4), weights=weights.reshape(5, 4))
+
+    if pool:
+        ragged = [pooled(*pair) for pair in itertools.pairwise(offsets)]
+        even = [pooled(begin, begin + 4) for begin in range(0, 20, 4)]
+    else:
+        even = (weights[:, None] * rows).reshape(5, 4, 3)
+        ragged = np.pad(even.reshape(20, 3)[1:17], [(1, 3), (0, 0)])
+    frozen, ids = table.freeze(), embedding.keys(IDS)
+    for got, expected in zip(read(frozen, ids, offsets), (ragged, even), strict=True):
+        np.testing.assert_allclose(got, expected, rtol=1e-5, atol=1e-6)
+    for bad in ([-1, 5, 5, 6, 17], [1, 5, 4, 6, 17], [1, 5, 5, 6, 21]):
+        assert np.isnan(read(frozen, ids, np.array(bad))[0]).all()
+        with pytest.raises(js.SignatureError, match="never decrease"):
+            frozen.lookup(embedding.Bags(ids, bad), pool=pool)
+
+
 def test_it_takes_the_ids_that_its_table_takes():
     narrow, wide = embedding.Table(1, key_dtype="int32"), embedding.Table(1)
     narrow.insert([-1, 5], [[np.nan], [2]])
@@ -71,6 +106,8 @@ def test_sharded_tables_and_ids(kind):
     frozen = table.freeze()
     ids = jax.device_put(embedding.keys(IDS), NamedSharding(mesh, P("x")))
     np.testing.assert_array_equal(frozen.lookup(ids), expected)
+    singles = embedding.Bags(ids, np.arange(21))
+    np.testing.assert_array_equal(frozen.lookup(singles, pool="mean", weights=2.0), expected)
     with jax.set_mesh(mesh):
         mapped = jax.shard_map(type(frozen).lookup, in_specs=(P(), P("x")), out_specs=P("x"))
         np.testing.assert_array_equal(jax.jit(mapped)(frozen, ids), expected)
@@ -81,7 +118,9 @@ def test_an_exported_program_runs_without_jaxsplice(tmp_path):
     leaves, structure = jax.tree.flatten(table.freeze())
 
     def serve(leaves, low, high):
-        return structure.unflatten(leaves).lookup(embedding.Keys(low, high))
+        frozen, ids = structure.unflatten(leaves), embedding.Keys(low, high)
+        singles = embedding.Bags(ids, jnp.arange(low.shape[0] + 1))
+        return frozen.lookup(ids), frozen.lookup(singles, pool="mean", weights=2.0)
 
     count, batch = jax.export.symbolic_shape("count, batch")
     shapes = [jax.ShapeDtypeStruct((count, *each.shape[1:]), each.dtype) for each in leaves]
@@ -99,7 +138,7 @@ def test_an_exported_program_runs_without_jaxsplice(tmp_path):
         *leaves, ids, expected = np.load("arrays.npz").values()
         program = jax.export.deserialize(bytearray(open("program", "rb").read()))
         rows = program.call(leaves, ids.astype(np.uint32), (ids >> 32).astype(np.uint32))
-        np.testing.assert_array_equal(rows, expected)
+        np.testing.assert_array_equal(rows, [expected, expected])
         """,
         prelude="",
     )

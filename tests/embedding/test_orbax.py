@@ -142,6 +142,29 @@ def test_any_pytree_comes_back_and_a_shared_table_stays_shared(manager, tmp_path
     assert keys[3] == jax.random.key(1) and ids == 1 << 40 and others == state[3]
 
 
+def test_a_collection_resumes_with_its_pending_gradients(manager):
+    def make():
+        users, items = (embedding.Table(dim, optimizer=embedding.Adam(0.1)) for dim in (2, 3))
+        features = {"user": users, "item": items, "history": items}
+        return embedding.Collection(features, pool={"history": "mean"})
+
+    @js.jit
+    def step_then_backward(tables, ids, skip):
+        features = {"user": ids, "item": ids, "history": embedding.Bags(ids, jnp.array([0, 1, 7]))}
+        tables.step(skip=skip)
+        jax.grad(lambda a: sum((x**2).sum() for x in tables.embed(features, a).values()))(0.0)
+        return tables
+
+    ids = embedding.keys(IDS, namespace="site")
+    tables = step_then_backward(step_then_backward(make(), ids, True), ids, False)
+    save(manager, tables)
+    restored = step_then_backward(restore(manager, make()), ids, False)
+    step_then_backward(tables, ids, False)
+    assert restored["history"].steps() == 2
+    for name in ("user", "item", "history"):
+        np.testing.assert_equal(restored[name].export(), tables[name].export())
+
+
 def test_a_lone_table_with_a_plain_checkpointer(tmp_path):
     table = advance(counter())["table"]
     handler = ocp.args.get_registered_handler_cls(jso.Save)

@@ -5,6 +5,8 @@ import numpy as np
 import pytest
 from support import ROOT, shared_data
 
+from jaxsplice import embedding
+
 
 @pytest.fixture
 def ratings(monkeypatch):
@@ -27,16 +29,36 @@ def rmse(output):
 
 
 def test_movielens_reaches_the_target(run):
-    assert rmse(run(shared_data("movielens/ratings.csv"))) <= 0.89
+    assert rmse(run(shared_data("movielens/ratings.csv"), "--penalty", 0.08)) <= 0.89
 
 
 def test_a_resumed_run_ends_where_an_unbroken_one_does(run, tmp_path):
-    unbroken = rmse(run("--epochs", 4))
+    unbroken = rmse(run("--epochs", 4, "--penalty", 0.08))
     assert unbroken < 0.7  # The mean gives 0.97, and the noise is 0.5.
-    assert rmse(run("--epochs", 2, "--checkpoint", tmp_path)) > unbroken
+    assert rmse(run("--epochs", 2, "--penalty", 0.08, "--checkpoint", tmp_path)) > unbroken
     resumed = run("--epochs", 4, "--checkpoint", tmp_path)
     assert "resuming" in resumed
     assert rmse(resumed) == unbroken
+
+
+def test_the_test_ratings_choose_nothing(ratings, capsys):
+    data, outputs = ratings.invent(640), []
+    for _ in range(2):
+        importlib.import_module("train").train(data, 1, None, None)
+        outputs.append(capsys.readouterr().out)
+        data.values[::10] += 1
+    first, second = (re.findall("penalty.*", output) for output in outputs)
+    assert first == second != [] and rmse(outputs[0]) != rmse(outputs[1])
+
+
+def test_a_history_is_the_users_last_known_items(ratings):
+    data, batches = ratings.invent(6000), importlib.import_module("batches")
+    known, rows = np.flatnonzero(np.arange(6000) % 3), np.arange(0, 6000, 97)
+    bags = batches.Batches(data, known).of(rows)[0]["history"]
+    for row, begin, end in zip(rows, bags.offsets[:-1], bags.offsets[1:], strict=True):
+        before = known[(known < row) & (data.users[known] == data.users[row])]
+        expected = embedding.keys(data.items[before[-batches.HISTORY :]])
+        np.testing.assert_array_equal(np.asarray(bags.ids[begin:end]), np.asarray(expected))
 
 
 @pytest.mark.parametrize(

@@ -185,19 +185,19 @@ def keys(values: IdsLike, *, namespace: str | None = None) -> Keys:
     return _Namespaced(*_namespaces.shuffle(namespace, plain.low, plain.high))
 
 
-def as_keys(caller: str, ids: IdsLike, key_dtype: str = "int64") -> Keys:
-    """Any ids that a table with this `key_dtype` takes, as `Keys`."""
-    if isinstance(ids, Keys) and key_dtype == "int64":
+def as_keys(caller: str, ids: IdsLike) -> Keys:
+    """Any ids that a table takes, as `Keys`."""
+    ids = _stacked(ids)
+    if isinstance(ids, Keys):
         _check_halves(caller, ids)
         return ids
-    words = to_words(caller, ids, key_dtype)
+    words = to_words(caller, ids, "int64")
     return Keys(words[..., 0].copy(), words[..., 1].copy())
 
 
 def to_words(caller: str, ids: IdsLike, key_dtype: str) -> HostOrDeviceArray:
     """Keys as `uint32[..., 2]`, the low word first."""
-    if isinstance(ids, (list, tuple)) and ids and all(isinstance(each, Keys) for each in ids):
-        ids = Keys.concatenate(cast(Keys, each)[None] for each in ids)
+    ids = _stacked(ids)
     if isinstance(ids, Keys):
         return _join(caller, ids, key_dtype)
     if isinstance(ids, jax.Array):
@@ -242,6 +242,13 @@ def _join(caller: str, ids: Keys, key_dtype: str) -> HostOrDeviceArray:
         )
     _check_halves(caller, ids)
     return _module_for(ids).stack([ids.low, ids.high], axis=-1)
+
+
+def _stacked(ids: IdsLike) -> IdsLike:
+    """A list of `Keys` as one, and any other ids as they are."""
+    if isinstance(ids, (list, tuple)) and ids and all(isinstance(each, Keys) for each in ids):
+        return Keys.concatenate(cast(Keys, each)[None] for each in ids)
+    return ids
 
 
 def _check_halves(caller: str, ids: Keys) -> None:

@@ -214,7 +214,7 @@ class Table:
     def freeze(self) -> Frozen:
         """A copy of the keys and rows for serving, as a pytree of plain arrays. Eager only.
 
-        Its `lookup(ids, pool=None, weights=None)` is pure JAX, and gives zeros for an unseen key.
+        Its `lookup` takes this one's arguments, is pure JAX, and gives zeros for an unseen key.
         """
         return Frozen._of(*self.export())
 
