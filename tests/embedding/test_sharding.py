@@ -1,5 +1,7 @@
 """A table split over devices and processes, against a single one."""
 
+import math
+import re
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,6 +170,47 @@ def test_use_inside_shard_map_is_refused():
         jax.jit(jax.shard_map(table.lookup, mesh=mesh, in_specs=P("x"), out_specs=P("x")))(
             jnp.arange(4)
         )
+
+
+@pytest.mark.several_devices
+def test_a_sharded_step_repeats_exactly():
+    mesh, (ids, target) = line(4), batch(2)
+    inputs = jax.device_put((embedding.keys(ids), target), NamedSharding(mesh, P("x")))
+    tables = [embedding.Table(3, mesh=mesh, **OPTIONS) for _ in range(2)]
+    for table in tables:
+        train(table, *inputs)
+    np.testing.assert_equal(*(table.export() for table in tables))
+
+
+@pytest.mark.several_devices
+def test_a_device_needs_no_more_room_among_more_devices():
+    def sizes(count):
+        mesh, (ids, target) = line(count), batch(2, 1024 * count)
+        inputs = jax.device_put((embedding.keys(ids), target), NamedSharding(mesh, P("x")))
+        program = train.lower(embedding.Table(3, mesh=mesh, **OPTIONS), *inputs).compile()
+        results = re.findall(r" = (.*?) (?:all-[a-z-]+|collective-permute)\(", program.as_text())
+        shapes = re.findall(r"[fsu]32\[([\d,]+)\]", " ".join(results))
+        moved = sum(math.prod(map(int, shape.split(","))) for shape in shapes)
+        return np.array([moved, program.memory_analysis().temp_size_in_bytes])
+
+    assert (sizes(4) < 1.2 * sizes(2)).all()
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.several_devices
+def test_an_unsharded_table_shards_its_rows_as_the_ids_are(kind):
+    mesh, table = line(4, kind), embedding.Table(3, key_dtype="int32")
+    split, ids = NamedSharding(mesh, P("x")), np.arange(16, dtype=np.int32).reshape(8, 2)
+
+    @js.jit
+    def read(ids):
+        bags = embedding.Bags(ids.ravel(), np.int32([0, 1, 5, 5, 9]))
+        pooled = [table.lookup(each, pool="mean") for each in (ids, bags)]
+        return table.lookup(ids), table.contains(ids), *pooled
+
+    for got, expected in zip(read(jax.device_put(ids, split)), read(ids), strict=True):
+        assert got.sharding.is_equivalent_to(split, got.ndim)
+        np.testing.assert_array_equal(got, expected)
 
 
 WORKER = """

@@ -42,8 +42,8 @@ def read(
         first = member.group.tables[0]
         lanes = first.each("every_lane", _ZERO)[0] if anchor and own else _ZERO
         reads.append(_Read(member.group, renumbered, lanes))
-    weighted = any(each.weights is not None for each in features)
-    by_group = _rows(reads, anchor) if anchor or weighted else _forward(reads)
+    has_floats = any(each.weights is not None or each.default is not None for each in features)
+    by_group = _rows(reads, anchor) if anchor or has_floats else _forward(reads)
     sums = dict(zip(order, (each for own in by_group for each in own), strict=True))
     return [normalised(each, sums[index]) for index, each in enumerate(features)]
 
