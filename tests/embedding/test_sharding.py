@@ -206,7 +206,7 @@ def test_an_unsharded_table_shards_its_rows_as_the_ids_are(kind):
     def read(ids):
         bags = embedding.Bags(ids.ravel(), np.int32([0, 1, 5, 5, 9]))
         pooled = [table.lookup(each, pool="mean") for each in (ids, bags)]
-        return table.lookup(ids), table.contains(ids), *pooled
+        return table.lookup(ids), table.lookup(ids[:, 0]), table.contains(ids), *pooled
 
     for got, expected in zip(read(jax.device_put(ids, split)), read(ids), strict=True):
         assert got.sharding.is_equivalent_to(split, got.ndim)

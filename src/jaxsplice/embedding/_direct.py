@@ -9,14 +9,15 @@ import numpy as np
 
 from jaxsplice.embedding._feature import Feature
 from jaxsplice.embedding._group import Change, Rate, Step, stacked
-from jaxsplice.embedding._layout import sharded_like, whole
+from jaxsplice.embedding._layout import gathered, sharded_like, whole
 from jaxsplice.embedding._library import Handle
 from jaxsplice.embedding._shards import Unsharded
 from jaxsplice.embedding._signatures import PLACES
 from jaxsplice.embedding._types import HostOrDeviceArray
 
+_NO_WORDS, _NO_INTEGERS = np.zeros((0, 2), np.uint32), np.zeros(0, np.int32)
 _NO_FLOATS, _NO_ROWS = np.zeros(0, np.float32), np.zeros((0, 0), np.float32)
-_SPARE = Feature(np.zeros((0, 2), np.uint32))  # Fills a signature's places that have no feature.
+_SPARE = Feature(_NO_WORDS)  # Fills a signature's places that have no feature.
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +64,7 @@ class Direct:
 
     def weigh(self, feature: Feature, cotangent: jax.Array) -> jax.Array:
         """The transpose of `read` in a feature's weights."""
-        ids, offsets, _ = _flat(feature)
+        ids, _, offsets, _ = _flat(dataclasses.replace(feature, narrow=None))
         default = _NO_FLOATS if feature.default is None else feature.default
         table = self.tables[feature.table].handle
         flat = table.weigh(default, ids, offsets, _flat_rows(feature, cotangent))
@@ -71,7 +72,7 @@ class Direct:
         return sharded_like(flat.reshape(shape), feature.words, len(shape))
 
     def contains(self, words: HostOrDeviceArray) -> jax.Array:
-        return sharded_like(self._first.contains(words), words, words.ndim - 1)
+        return sharded_like(self._first.contains(gathered(words)), words, words.ndim - 1)
 
     def write(
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
@@ -115,13 +116,15 @@ def _places(features: Sequence[Feature]) -> list[Feature]:
     return [*features, *[_SPARE] * spare]
 
 
-def _flat(feature: Feature) -> tuple[HostOrDeviceArray, HostOrDeviceArray, HostOrDeviceArray]:
-    """The ids, offsets and weights of one place. An absent array is empty."""
-    return (
-        whole(feature.words).reshape(feature.length, 2),
-        np.zeros(0, np.int32) if feature.offsets is None else feature.offsets,
-        _NO_FLOATS if feature.weights is None else whole(feature.weights).reshape(feature.length),
-    )
+def _flat(feature: Feature) -> list[HostOrDeviceArray]:
+    """The wide ids, narrow ids, offsets and weights of one place. An absent array is empty."""
+    narrow, length = feature.narrow, feature.length
+    return [
+        gathered(feature.words).reshape(length, 2) if narrow is None else _NO_WORDS,
+        _NO_INTEGERS if narrow is None else gathered(narrow).reshape(length),
+        _NO_INTEGERS if feature.offsets is None else feature.offsets,
+        _NO_FLOATS if feature.weights is None else whole(feature.weights).reshape(length),
+    ]
 
 
 def _flat_rows(feature: Feature, rows: jax.Array) -> HostOrDeviceArray:

@@ -27,6 +27,8 @@ class Feature:
     offsets: HostOrDeviceArray | None = None  # Without them, a pooled bag is the last axis.
     weights: HostOrDeviceArray | None = None  # In the shape of the ids.
     default: HostOrDeviceArray | None = None  # The row of a key that has none.
+    # The same ids, if they came as traced int32. A call that takes these need not make the words.
+    narrow: HostOrDeviceArray | None = None
     pool: str | None = dataclasses.field(default=None, metadata={"static": True})
     dim: int = dataclasses.field(default=0, metadata={"static": True})
     table: int = dataclasses.field(default=0, metadata={"static": True})  # Among those of the call.
@@ -66,7 +68,9 @@ def feature(
 ) -> Feature:
     """Checks the arguments of a read."""
     check_pool(caller, pool)
-    words = to_words(caller, ids.ids if isinstance(ids, Bags) else ids, key_dtype)
+    plain = ids.ids if isinstance(ids, Bags) else ids
+    words = to_words(caller, plain, key_dtype)
+    narrow = plain if isinstance(plain, jax.core.Tracer) and plain.dtype == np.int32 else None
     shape, offsets = words.shape[:-1], None
     if pool and not shape:
         raise js.SignatureError(f"{caller}: pool= needs ids with at least one axis, got one key")
@@ -77,7 +81,7 @@ def feature(
         if factors is not None or not pool:
             inside = library().bags_of(offsets, length=shape[0]) >= 0
             factors = jnp.where(inside, np.float32(1) if factors is None else factors, 0)
-    return Feature(words, offsets if pool else None, factors, row, pool, dim, table)
+    return Feature(words, offsets if pool else None, factors, row, narrow, pool, dim, table)
 
 
 def check_pool(caller: str, pool: object) -> None:

@@ -35,10 +35,24 @@ def sharded_like(result: jax.Array, ids: HostOrDeviceArray, axes: int) -> jax.Ar
     """As `typed_like`, under any mesh, for a result that every device has whole."""
     if is_explicit(ids):
         return typed_like(result, ids, axes)
-    if not isinstance(ids, jax.Array) or not (axes and ids.size and result.size):
-        return result
-    spread = jax.devices() if isinstance(ids, jax.core.Tracer) else ids.sharding.device_set
-    return _tied(result, ids, axes) if len(spread) > 1 else result
+    return _tied(result, ids, axes) if _may_be_sharded(ids) and axes and result.size else result
+
+
+def gathered(ids: HostOrDeviceArray) -> HostOrDeviceArray:
+    """As `whole`, for a method that takes them on one device.
+
+    Automatic sharding would make the method's very argument whole for its other users too, so this
+    gives it an array of its own, which XLA then removes.
+    """
+    if is_explicit(ids) or not isinstance(ids, jax.core.Tracer) or not _may_be_sharded(ids):
+        return whole(ids)
+    return jax.lax.optimization_barrier(ids)
+
+
+def _may_be_sharded(ids: HostOrDeviceArray) -> bool:
+    if not isinstance(ids, jax.Array) or not ids.size:
+        return False
+    return len(jax.devices() if isinstance(ids, jax.core.Tracer) else ids.sharding.device_set) > 1
 
 
 def _reshard(array: HostOrDeviceArray, like: HostOrDeviceArray, spec: P) -> jax.Array:
@@ -56,4 +70,5 @@ def _tied(result: jax.Array, ids: jax.Array, axes: int) -> jax.Array:
     marks = ids.any(axis=range(axes, ids.ndim))
     if marks.shape != result.shape[:axes]:  # Ragged bags.
         marks = jnp.pad(marks, (0, max(len(result) - len(marks), 0)))[: len(result)]
-    return jnp.where(jnp.expand_dims(marks, range(axes, result.ndim)), result, result)
+    rows = jax.lax.optimization_barrier(result)  # The sharding of `result` itself would prevail.
+    return jnp.where(jnp.expand_dims(marks, range(axes, rows.ndim)), rows, rows)

@@ -32,10 +32,7 @@ def read(
     for member in groups(tables):
         own = [index for index, each in enumerate(features) if each.table in member.places]
         order += own
-        renumbered = [
-            dataclasses.replace(features[f], table=member.places.index(features[f].table))
-            for f in own
-        ]
+        renumbered = [member.adopt(features[f]) for f in own]
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.

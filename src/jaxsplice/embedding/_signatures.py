@@ -24,7 +24,10 @@ _OFFER_WORDS = 6150
 
 _HANDLES = "handles: u32[t, 4]"
 _NUMBERS = "tuple[int, ...]"
-_FEATURE = "ids{0}: u32[..., n{0}, 2], offsets{0}: i32[..., o{0}], weights{0}: f32[..., w{0}]"
+_FEATURE = (
+    "ids{0}: u32[..., n{0}, 2], narrow{0}: i32[..., m{0}], offsets{0}: i32[..., o{0}],"
+    " weights{0}: f32[..., w{0}]"
+)
 _ROWS = "f32[..., bags{0}, dim{0}]"
 
 

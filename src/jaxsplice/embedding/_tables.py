@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxsplice as js
 from jaxsplice.embedding._direct import Direct
+from jaxsplice.embedding._feature import Feature
 from jaxsplice.embedding._group import Rate, Step
 from jaxsplice.embedding._options import floats
 from jaxsplice.embedding._routed import Routed, norm_of
@@ -19,6 +20,8 @@ from jaxsplice.embedding._shards import Shards, Split, Unsharded
 from jaxsplice.embedding._types import FloatsLike
 
 Group = Direct | Routed
+# Up to here a step is faster if the table widens 32-bit ids, and beyond it if XLA does.
+_FEW_IDS = 1024
 
 
 def group(tables: Sequence[Shards]) -> Group:
@@ -33,6 +36,12 @@ class Member:
 
     group: Group
     places: list[int]
+
+    def adopt(self, feature: Feature) -> Feature:
+        """A feature of one of its tables, as the group takes it."""
+        direct = isinstance(self.group, Direct) and feature.length <= _FEW_IDS
+        narrow = feature.narrow if direct else None
+        return dataclasses.replace(feature, narrow=narrow, table=self.places.index(feature.table))
 
 
 def groups(tables: Sequence[Shards]) -> list[Member]:

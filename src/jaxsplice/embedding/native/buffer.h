@@ -16,6 +16,7 @@
 #include <utility>
 
 #include "jaxsplice/spare_memory.h"
+#include "pages.h"
 
 namespace embedding {
 
@@ -54,7 +55,7 @@ class Memory {
   size_t used_ = 0;
 
  private:
-  static constexpr size_t kHugePage = 2 << 20, kMapFrom = 1 << 20, kCheckEvery = 64 << 20;
+  static constexpr size_t kMapFrom = 1 << 20, kCheckEvery = 64 << 20;
 
   bool resize(size_t bytes) {
     size_t unit = bytes < kMapFrom - 64 ? 64 : kHugePage;
@@ -77,23 +78,19 @@ class Memory {
   }
 
   static void* allocate(size_t bytes) {
-    if (bytes < kMapFrom) {
-      void* data = std::aligned_alloc(64, bytes);
-      return data ? std::memset(data, 0, bytes) : nullptr;
-    }
-    void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (data == MAP_FAILED) return nullptr;
-#ifdef MADV_HUGEPAGE
-    madvise(data, bytes, MADV_HUGEPAGE);
-#endif
-    return data;
+    if (bytes >= kMapFrom) return map_pages(bytes);
+    if (Blocks::serves(bytes)) return Blocks::take(bytes);
+    void* data = std::aligned_alloc(64, bytes);
+    return data ? std::memset(data, 0, bytes) : nullptr;
   }
 
   static void release(void* data, size_t bytes) {
-    if (bytes < kMapFrom) {
-      std::free(data);
-    } else {
+    if (bytes >= kMapFrom) {
       munmap(data, bytes);
+    } else if (Blocks::serves(bytes)) {
+      Blocks::give_back(data, bytes);
+    } else {
+      std::free(data);
     }
   }
 
@@ -135,7 +132,7 @@ class RowCopier {
   RowCopier(float* rows, int64_t count, int64_t width)
       : rows_(rows),
         width_(width),
-        stream_(count * width >= 1 << 23 && width % 16 == 0 && uintptr_t(rows) % 64 == 0) {}
+        stream_(count * width >= 1 << 21 && width % 16 == 0 && uintptr_t(rows) % 64 == 0) {}
 #ifdef __SSE__
   ~RowCopier() { _mm_sfence(); }
 #endif

@@ -12,6 +12,7 @@ using js::detail::Untyped;
 
 // Their first axis has the lanes of any vmap.
 using FeatureIds = js::In<uint32_t, 3>;
+using Narrow = js::In<int32_t, 2>;   // Takes the place of the ids, unless it is empty.
 using Offsets = js::In<int32_t, 2>;  // Empty if the bags have one length.
 using Weights = js::In<float, 2>;    // Empty if all are 1.
 
@@ -27,17 +28,22 @@ inline void check_offsets(const int32_t* offsets, int64_t count, int64_t length)
 }
 
 struct Feature {
-  // From the three arrays at `index` of a call, and the rows that go with them.
-  Feature(Untyped call, int index, js::In<float, 3> rows)
-      : Feature(call.array<FeatureIds>(index), call.array<Offsets>(index + 1),
-                call.array<Weights>(index + 2), rows.shape(1), rows.shape(2)) {}
+  static constexpr int kArrays = 4;
 
-  Feature(FeatureIds words, Offsets starts, Weights factors, int64_t bags, int64_t dim)
+  // From the arrays at `index` of a call, and the rows that go with them.
+  Feature(Untyped call, int index, js::In<float, 3> rows)
+      : Feature(call.array<FeatureIds>(index), call.array<Narrow>(index + 1),
+                call.array<Offsets>(index + 2), call.array<Weights>(index + 3), rows.shape(1),
+                rows.shape(2)) {}
+
+  Feature(FeatureIds words, Narrow small, Offsets starts, Weights factors, int64_t bags,
+          int64_t dim)
       : ids{words.data()},
+        narrow(small.size() ? small.data() : nullptr),
         offsets(starts.size() ? starts.data() : nullptr),
         weights(factors.size() ? factors.data() : nullptr),
         lanes(words.shape(0)),
-        length(words.shape(1)),
+        length(words.shape(1) + small.shape(1)),
         bags(bags),
         dim(dim),
         width(bags ? length / bags : 0) {
@@ -48,6 +54,7 @@ struct Feature {
   }
 
   Words ids;
+  const int32_t* narrow;  // If set, `ids` is not until `widen`.
   const int32_t* offsets;
   const float* weights;
   int64_t lanes, length, bags;  // The last two are for one lane.
@@ -57,6 +64,13 @@ struct Feature {
   int64_t count() const { return lanes * length; }
   int64_t work() const { return count() * (dim + 16); }
   bool has_bags() const { return offsets || length != bags; }
+
+  void widen(js::Context& context) {
+    if (!narrow) return;
+    int64_t* keys = context.scratch<int64_t>(count());
+    std::copy_n(narrow, count(), keys);
+    ids = {reinterpret_cast<const uint32_t*>(keys)};
+  }
 
   // Some bags that follow each other among the ids. Bags and ids are numbered through all lanes.
   struct Run {
@@ -78,10 +92,18 @@ struct Feature {
 
   // Each id's bag, or kAbsent.
   void number(uint32_t* numbers) const {
-    std::fill_n(numbers, count(), kAbsent);
+    constexpr int kBlock = 16;
+    const int64_t all = count();
+    std::fill_n(numbers, all, kAbsent);
     runs(0, lanes * bags, [&](Run run) {
+      const int64_t last = run.start(run.end);
       for (int64_t bag = run.begin; bag < run.end; ++bag) {
-        std::fill(numbers + run.start(bag), numbers + run.start(bag + 1), bag);
+        // Whole blocks spare a branch on each bag's length. Later bags overwrite the excess.
+        int64_t i = run.start(bag);
+        const int64_t end = run.start(bag + 1);
+        for (; i < end && i + kBlock <= last; i += kBlock)
+          std::fill_n(numbers + i, kBlock, uint32_t(bag));
+        for (; i < end; ++i) numbers[i] = bag;
       }
     });
   }

@@ -34,9 +34,11 @@ void read_bags(const Table& table, const Feature& feature, int64_t begin, int64_
 }
 
 template <class Body>
-void for_bags(js::Context& context, const Table& table, const Feature& feature, Body body) {
+void for_bags(js::Context& context, const Table& table, const Feature& feature, bool alone,
+              Body body) {
+  const int64_t bags = feature.lanes * feature.bags;
   const int64_t grain = table.grain() / std::max<int64_t>(feature.width, 1) + 1;
-  context.parallel_for(feature.lanes * feature.bags, grain, body);
+  context.parallel_for(bags, alone ? bags : grain, body);
 }
 
 struct Read {
@@ -44,14 +46,14 @@ struct Read {
   Source source;
   float* rows;
 
-  // The call gives `total` floats in all.
-  void run(js::Context& context, int64_t total) const {
-    for_bags(context, source.table, feature, [&](int64_t begin, int64_t end) {
+  void run(js::Context& context, bool alone) {
+    feature.widen(context);
+    for_bags(context, source.table, feature, alone, [&](int64_t begin, int64_t end) {
       if (feature.has_bags() || feature.weights) return pool(context, begin, end);
       const int64_t dim = feature.dim;
       const Words ids = feature.ids;
       const Store& store = source.table.store;
-      const RowCopier copy(rows, total / dim, dim);
+      const RowCopier copy(rows, feature.count(), dim);
       store.find<true>(begin, end, ids, [&](int64_t i, uint32_t slot) {
         if (slot != kAbsent) return copy(i, store.row(slot));
         if (source.fallback) return copy(i, source.fallback);
@@ -86,17 +88,19 @@ inline void read(const Table& first, js::Context& context, Untyped call, int pla
   const Numbers owners = call.tuple(0), defaulted = call.tuple(1);
   const float* defaults = call.array<js::In<float, 1>>(1).data();  // Rows, end to end.
   Read* reads = context.scratch<Read>(owners.size());
-  int64_t work = 0, total = 0;
+  int64_t work = 0;
   for (int f = 0; f < owners.size(); ++f) {
-    const auto rows = call.array<js::Out<float, 3>>(3 + 3 * places + f);
-    const Feature feature(call, 3 + 3 * f, rows);
+    const auto rows = call.array<js::Out<float, 3>>(3 + Feature::kArrays * places + f);
+    const Feature feature(call, 3 + Feature::kArrays * f, rows);
     const Table& table = tables.at(owners(f), feature.dim);
     new (reads + f) Read{feature, {table, defaulted(f) ? defaults : nullptr}, rows.data()};
     defaults += defaulted(f) * feature.dim;
-    work += feature.work(), total += rows.size();
+    work += feature.work();
     table.appetite.read(rows.data(), rows.size() * sizeof(float));
   }
-  spread(context, owners.size(), work, [&](int64_t f) { reads[f].run(context, total); });
+  spread(context, owners.size(), work, [&](int64_t f) {
+    reads[f].run(context, is_alone(context, reads[f].feature.work(), work));
+  });
 }
 
 // The transpose of a read in its weights.
@@ -104,10 +108,10 @@ inline void weigh(const Table& table, js::Context& context, js::In<float, 1> fal
                   FeatureIds ids, Offsets offsets, js::In<float, 3> cotangents,
                   js::Out<float, 2> weights) {
   const int64_t dim = table.store.dim;
-  const Feature feature(ids, offsets, Weights{}, cotangents.shape(1), dim);
+  const Feature feature(ids, Narrow{}, offsets, Weights{}, cotangents.shape(1), dim);
   const Source source{table, fallback.size() ? fallback.data() : nullptr};
   std::fill(weights.begin(), weights.end(), 0.0f);
-  for_bags(context, table, feature, [&](int64_t begin, int64_t end) {
+  for_bags(context, table, feature, /*alone=*/false, [&](int64_t begin, int64_t end) {
     float* spare = context.scratch<float>(dim);
     read_bags(table, feature, begin, end, [&](int64_t bag, int64_t i, uint32_t slot) {
       const float* row = source.row(slot, feature.ids[i], spare);

@@ -126,12 +126,17 @@ struct Table {
         "differentiated: pass as anchor one of the parameters that jax.grad is taken against");
   }
 
-  void apply_pending(js::Context& context, Rate rate, float scale) {
+  void apply_pending(js::Context& context, Rate rate, float scale, bool alone) {
     place(context, pending.touches.data(), pending.size, pending.ids, /*force=*/false);
     const Optimizer::Step step = next_step(rate, scale);
-    context.parallel_for(pending.size, grain(), [&](int64_t begin, int64_t end) {
-      update(begin, end, step, [&](int64_t u) { return &pending.sums[u * store.dim]; });
-    });
+    context.parallel_for(pending.size, alone ? pending.size : grain(),
+                         [&](int64_t begin, int64_t end) {
+                           update(begin, end, step, [&](int64_t u) {
+                             if (u + 8 < end)
+                               prefetch(&pending.sums[(u + 8) * store.dim], store.dim);
+                             return &pending.sums[u * store.dim];
+                           });
+                         });
     pending.clear();
   }
 

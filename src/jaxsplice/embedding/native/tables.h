@@ -46,6 +46,12 @@ class Tables {
   std::vector<T*> all_, distinct_;
 };
 
+// Whether a part of some work should keep to one thread, as the others have parts of their own.
+// Loops within loops would wake more threads than there are cores.
+inline bool is_alone(js::Context& context, int64_t part, int64_t work) {
+  return part * 2 * context.threads() <= work;
+}
+
 // Calls `body(i)` for each of `count` parts of some work, on several threads if there is enough.
 template <class Body>
 void spread(js::Context& context, int64_t count, int64_t work, Body body) {

@@ -31,7 +31,8 @@ struct Backward {
   const float* cotangents;
   Table* table;
 
-  void run(js::Context& context, bool alone) const {
+  void run(js::Context& context, bool alone) {
+    feature.widen(context);
     uint32_t* bags = feature.has_bags() ? context.scratch<uint32_t>(feature.count()) : nullptr;
     if (bags) feature.number(bags);
     const Gradients gradients{cotangents, feature.dim, feature.weights, bags};
@@ -48,25 +49,24 @@ inline void accumulate(Table& first, js::Context& context, Untyped call) {
   passes.reserve(owners.size());
   int64_t work = 0;
   for (int f = 0; f < owners.size(); ++f) {
-    const auto cotangents = call.array<js::In<float, 3>>(4 + 4 * f);
-    const Feature feature(call, 1 + 4 * f, cotangents);
+    const int index = 1 + (Feature::kArrays + 1) * f;
+    const auto cotangents = call.array<js::In<float, 3>>(index + Feature::kArrays);
+    const Feature feature(call, index, cotangents);
     passes.push_back({feature, cotangents.data(), &tables.at(owners(f), feature.dim)});
     work += feature.work();
   }
-  // A table gets one thread, unless it has more than a thread's share of the work.
   bool* alone = context.scratch<bool>(tables.size());
-  const int64_t share = std::max(work / context.threads(), 8 * Table::kTask);
   for (size_t k = 0; k < tables.size(); ++k) {
     int64_t ids = 0, own = 0, writes = 0;
     for (const Backward& each : passes) {
       if (each.table == &tables[k])
         ids += each.feature.count(), own += each.feature.work(), ++writes;
     }
-    alone[k] = own <= share;
+    alone[k] = own <= 8 * Table::kTask || is_alone(context, own, work);
     if (passes.size() > 1) tables[k].make_room_for_backward(ids, ids, writes, alone[k]);
   }
   spread(context, tables.size(), work, [&](int64_t k) {
-    for (const Backward& each : passes) {
+    for (Backward& each : passes) {
       if (each.table == &tables[k]) each.run(context, alone[k]);
     }
     ++tables[k].pending.passes;
@@ -96,10 +96,15 @@ inline void step(Table& first, js::Context& context, Handles handles, float rate
   const Tables tables(first, context, handles);
   // One table allocates for itself, and only for the keys that turn out to be new.
   tables.size() > 1 ? prepare(context, tables) : first.require_backward_pass();
+  const auto work_of = [](const Table& table) {
+    return table.pending.size * (table.store.dim + 32);
+  };
   int64_t work = 0;
-  for (Table* table : tables) work += table->pending.size * (table->store.dim + 32);
-  spread(context, tables.size(), work,
-         [&](int64_t k) { tables[k].apply_pending(context, {rate, scheduled}, scale); });
+  for (Table* table : tables) work += work_of(*table);
+  spread(context, tables.size(), work, [&](int64_t k) {
+    const bool alone = is_alone(context, work_of(tables[k]), work);
+    tables[k].apply_pending(context, {rate, scheduled}, scale, alone);
+  });
 }
 
 }  // namespace embedding
