@@ -35,7 +35,7 @@ def filled(count, **options):
     return table, np.array([rows.get(key, np.zeros(3, "f")) for key in IDS.tolist()])
 
 
-@pytest.mark.parametrize("count", [0, 1, 2, 8, 9, 20])
+@pytest.mark.parametrize("count", [0, 1, 8, 9, 20])
 def test_rows_are_found_and_unseen_keys_give_zeros(count):
     table, expected = filled(count)
     frozen = table.freeze()

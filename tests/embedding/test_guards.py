@@ -1,6 +1,7 @@
 """What saving leaves alone, what is never guessed of TFRA's files, and the limits of memory."""
 
 import os
+from pathlib import Path
 
 import ml_dtypes  # noqa: F401 - names bfloat16
 import numpy as np
@@ -105,15 +106,45 @@ def test_types_and_numbers_that_a_table_cannot_take_are_refused(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def spare():
+def memory():
+    """The table's own check, reading its files under `root`."""
     source = """
+    #include <atomic>
+    #include <deque>
     #include "jaxsplice/spare_memory.h"
+    std::string mock;
+    #define spare_memory(swap) spare_memory(swap, mock)
+    #include "%s"
+
     void spare(std::string_view root, int32_t& mebibytes) {
-      const size_t bytes = js::detail::spare_memory(js::detail::Swap::kCounted, std::string(root));
+      mock = root;
+      const size_t bytes = js::detail::spare_memory(js::detail::Swap::kCounted);
       mebibytes = bytes == SIZE_MAX ? -1 : bytes >> 20;
     }
+    // Each has that many mebibytes of rows, and as many of optimizer state.
+    void grow(int32_t tables, int32_t mebibytes, std::string_view root, int32_t& grown) {
+      mock = root;
+      std::deque<embedding::Store> stores;
+      try {
+        for (grown = 0; grown < tables; ++grown) {
+          stores.emplace_back(1 << 18, 1 << 18, false).reserve(mebibytes, mebibytes);
+        }
+      } catch (const embedding::OutOfMemory&) {
+      }
+    }
     """
-    return js.native(source, "spare(*, root: str) -> i32").spare
+    return js.native(
+        source.replace("%s", str(Path(embedding.__file__).parent / "native" / "store.h")),
+        "spare(*, root: str) -> i32",
+        "grow(tables: i32, mebibytes: i32, *, root: str) -> i32",
+    )
+
+
+def mock(root, groups, files):
+    for name, text in (MACHINE | {"proc/self/cgroup": groups} | files).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(f"{text}\n")
+    return str(root)
 
 
 M = 2**20
@@ -149,8 +180,13 @@ def version_1(path, limit, used=0, stat=""):
         ("4:memory:/", version_1("", 9 * M, 9 * M, f"active_file 0\ntotal_active_file {M}"), 1),
     ],
 )
-def test_the_memory_check_sees_a_containers_limit(spare, tmp_path, groups, files, expected):
-    for name, text in (MACHINE | {"proc/self/cgroup": groups} | files).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert spare(root=str(tmp_path)) == expected
+def test_the_memory_check_sees_a_containers_limit(memory, tmp_path, groups, files, expected):
+    assert memory.spare(root=mock(tmp_path, groups, files)) == expected
+
+
+def test_growth_counts_all_arrays_and_all_tables(memory, tmp_path):
+    roomy = mock(tmp_path / "roomy", "0::/", version_2("", 300 * M))
+    assert memory.grow(1, 100, root=roomy) == 1
+    assert memory.grow(1, 150, root=roomy) == 0
+    full = mock(tmp_path / "full", "0::/", version_2("", 300 * M, 290 * M))
+    assert memory.grow(26, 4, root=full) <= 8

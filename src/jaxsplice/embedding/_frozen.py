@@ -50,7 +50,8 @@ class Frozen:
         offsets = checked_offsets(_CALLER, ids.offsets, read.words.shape[:-1])
         if not isinstance(offsets, jax.core.Tracer):
             _require_in_order(np.asarray(offsets), read.length)
-        return _read_bags(self, _Ragged(**(vars(read) | {"offsets": whole(offsets)})))
+        ragged = _Ragged(read.words, whole(offsets), read.weights, read.default, pool, dim)
+        return _read_bags(self, ragged)
 
 
 @jax.tree_util.register_dataclass
@@ -58,7 +59,7 @@ class Frozen:
 class _Ragged(Feature):
     """A feature with offsets, which finds each id's bag without native code."""
 
-    offsets: HostOrDeviceArray = dataclasses.field(kw_only=True)
+    offsets: HostOrDeviceArray
 
     @property
     def bag_shape(self) -> tuple[int, ...]:

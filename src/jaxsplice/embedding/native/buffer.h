@@ -8,6 +8,7 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstdio>
 #include <cstdlib>
@@ -22,6 +23,16 @@ namespace embedding {
 struct OutOfMemory : std::runtime_error {
   OutOfMemory() : std::runtime_error("out of memory; the table is unchanged") {}
 };
+
+// Throws unless `bytes` more can be had. Asking is slow, so it waits until all tables together have
+// grown by a margin, and keeps that margin free.
+inline void require_spare(size_t bytes) {
+  constexpr size_t kMargin = 64 << 20;
+  static std::atomic<size_t> unchecked{0};
+  if (!bytes || (unchecked += bytes) < kMargin) return;
+  if (bytes + kMargin > js::detail::spare_memory(js::detail::Swap::kCounted)) throw OutOfMemory();
+  unchecked = 0;
+}
 
 // Zeroed, 64-byte aligned bytes. Pages beyond what was asked for are mapped but never touched.
 class Memory {
@@ -42,10 +53,7 @@ class Memory {
 
  protected:
   [[gnu::noinline]] void grow(size_t bytes) {
-    if (bytes / kCheckEvery > used_ / kCheckEvery &&
-        bytes - used_ + kCheckEvery > js::detail::spare_memory(js::detail::Swap::kCounted)) {
-      throw OutOfMemory();
-    }
+    require_spare(bytes - used_);
     if (bytes > held_ && !resize(std::max(bytes, 2 * held_)) && !resize(bytes)) throw OutOfMemory();
     used_ = bytes;
   }
@@ -54,7 +62,7 @@ class Memory {
   size_t used_ = 0;
 
  private:
-  static constexpr size_t kHugePage = 2 << 20, kMapFrom = 1 << 20, kCheckEvery = 64 << 20;
+  static constexpr size_t kHugePage = 2 << 20, kMapFrom = 1 << 20;
 
   bool resize(size_t bytes) {
     size_t unit = bytes < kMapFrom - 64 ? 64 : kHugePage;
@@ -107,6 +115,8 @@ class Buffer : public Memory {
   void reserve(size_t count) {
     if (count * sizeof(T) > used_) grow(count * sizeof(T));
   }
+  // The bytes that `reserve(count)` would add.
+  size_t lack(size_t count) const { return std::max(count * sizeof(T), used_) - used_; }
   T* data() const { return static_cast<T*>(data_); }
   T& operator[](size_t i) const { return data()[i]; }
 };

@@ -53,6 +53,9 @@ struct Store {
     if (key_count > kMaxSize) {
       throw std::length_error("a shard holds at most 2^31 - 1 keys; pass mesh= to split the table");
     }
+    // The system counts no page until it is touched, so each of these might pass by itself.
+    require_spare(rows.lack(row_count * dim) + states.lack(row_count * state_dim) +
+                  keys.lack(key_count) + stamps.lack(key_count) + ranks.lack(key_count * ranked));
     rows.reserve(row_count * dim);
     states.reserve(row_count * state_dim);
     keys.reserve(key_count);
