@@ -43,6 +43,7 @@ nav:
   - embedding.md
   - embedding-keys.md
   - embedding-checkpoints.md
+  - embedding-sharded.md
   - moving.md
   - sharp-edges.md
   - api.md

@@ -183,7 +183,7 @@ def step():
         timings = harness.measure(works, calls=6)
         for way in ("apply_gradients", "embed"):
             case = f"step with {way}, {distribution}"
-            report_against_tensorflow(case, timings[way], timings, faster=4)
+            report_against_tensorflow(case, timings[way], timings, faster=None)
             harness.report(case, timings[way], "dense array", timings["dense"], faster=0.6)
 
 

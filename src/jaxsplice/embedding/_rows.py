@@ -32,13 +32,12 @@ def read(
     for member in groups(tables):
         own = [index for index, each in enumerate(features) if each.table in member.places]
         order += own
-        renumbered = [member.adopt(features[f]) for f in own]
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.
         first = member.group.tables[0]
         lanes = first.each("every_lane", _ZERO)[0] if anchor and own else _ZERO
-        reads.append(_Read(member.group, renumbered, lanes))
+        reads.append(_Read(member.group, member.adopt([features[f] for f in own]), lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)
     by_group = _rows(reads, anchor) if anchor or has_floats else _forward(reads)
     sums = dict(zip(order, (each for own in by_group for each in own), strict=True))

@@ -20,7 +20,7 @@ from jaxsplice.embedding._shards import Shards, Split, Unsharded
 from jaxsplice.embedding._types import FloatsLike
 
 Group = Direct | Routed
-# Up to here a step is faster if the table widens 32-bit ids, and beyond it if XLA does.
+# Up to here a step of many features is faster if C++ widens 32-bit ids, and beyond it if XLA does.
 _FEW_IDS = 1024
 
 
@@ -37,11 +37,16 @@ class Member:
     group: Group
     places: list[int]
 
-    def adopt(self, feature: Feature) -> Feature:
-        """A feature of one of its tables, as the group takes it."""
-        direct = isinstance(self.group, Direct) and feature.length <= _FEW_IDS
-        narrow = feature.narrow if direct else None
-        return dataclasses.replace(feature, narrow=narrow, table=self.places.index(feature.table))
+    def adopt(self, features: Sequence[Feature]) -> list[Feature]:
+        """Some features of its tables, as the group takes them."""
+        few = len(features) == 1 or all(each.length <= _FEW_IDS for each in features)
+        narrow = few and isinstance(self.group, Direct)
+        return [
+            dataclasses.replace(
+                each, narrow=each.narrow if narrow else None, table=self.places.index(each.table)
+            )
+            for each in features
+        ]
 
 
 def groups(tables: Sequence[Shards]) -> list[Member]:

@@ -40,7 +40,7 @@ class Batch {
     const uint32_t parts =
         std::clamp<int64_t>(count / 8192, 1, std::min(context.threads(), kMaxParts));
     uint8_t* __restrict part_of = part_of_.data();
-    for (int64_t i = 0; i < count; ++i) part_of[i] = scale(ids[i] * 0x9e3779b97f4a7c15, parts);
+    for (int64_t i = 0; i < count; ++i) part_of[i] = embedding::part_of(ids[i], parts);
     for (int64_t i = 0; write.rows.is_pooled() && i < count; ++i) {
       part_of[i] |= -uint8_t{write.rows.is_padding(i)};
     }

@@ -34,24 +34,26 @@ inline void route(js::Context& context, Ids ids, js::In<bool, 1> wanted, js::In<
                   js::Out<int32_t, 1> counts, js::Out<int32_t, 1> owners,
                   js::Out<int32_t, 1> turns) {
   std::fill(counts.begin(), counts.end(), 0);
+  std::fill(owners.begin(), owners.end(), 0);
+  std::fill(turns.begin(), turns.end(), -1);
   std::fill(words.begin(), words.end(), kAbsent);
   Entry* found = context.scratch<Entry>(ids.shape(0));
   int32_t* turn = context.scratch<int32_t>(ids.shape(0));
   int32_t* owner = context.scratch<int32_t>(ids.shape(0));
   int64_t size = 0;
   for (int64_t f = 0, at = 0; f < lengths.size(); at += lengths(f++)) {
-    const Distinct distinct(context, {ids.data() + 2 * at}, lengths(f),
-                            [&](int64_t i) { return !wanted(at + i); });
+    Distinct distinct(context, lengths(f));
+    distinct.find(context, {ids.data() + 2 * at}, lengths(f),
+                  [&](uint32_t i) { return wanted(at + i); });
     for (uint32_t u = 0; u < distinct.size; ++u) {
       const auto [key, count, last] = distinct.touches[u];
       found[size + u] = {
           {uint32_t(key), uint32_t(key >> 32)}, uint32_t(f), {count, firsts(f) + last}};
       turn[size + u] = counts(owner[size + u] = Shard::owner(key, shards))++;
     }
-    for (int64_t i = 0; i < lengths(f); ++i) {
-      const uint32_t u = distinct.numbers[i];
-      owners(at + i) = u == kAbsent ? 0 : owner[size + u];
-      turns(at + i) = u == kAbsent ? -1 : turn[size + u];
+    for (uint32_t k = 0; k < distinct.count; ++k) {
+      owners(at + distinct.positions[k]) = owner[size + distinct.numbers[k]];
+      turns(at + distinct.positions[k]) = turn[size + distinct.numbers[k]];
     }
     size += distinct.size;
   }

@@ -28,6 +28,11 @@ inline uint64_t mix(uint64_t x) {
 // Maps a hash to [0, count) by its high bits, with no division.
 inline uint64_t scale(uint64_t hash, uint64_t count) { return (hash >> 32) * count >> 32; }
 
+// Divides a batch's keys among threads.
+inline int64_t part_of(uint64_t key, uint64_t parts) {
+  return scale(key * 0x9e3779b97f4a7c15, parts);
+}
+
 // One part of a table that is split by key.
 struct Shard {
   uint32_t index = 0, count = 1;

@@ -32,7 +32,9 @@ struct Pending {
     const Gradients& gradients = write.rows;
     const int64_t dim = gradients.dim;
     const uint32_t before = size;
-    place(batch.touches(), batch.size(), write);
+    begin_write(batch.size(), write);
+    place(batch.touches(), batch.size(), places_.data());
+    ids += write.span;
     batch.each(context, grain, [&](int64_t begin, int64_t end, int64_t) {
       const RowCopier copy(sums.data(), size, dim);
       for (int64_t u = begin; u < end; ++u) {
@@ -47,21 +49,45 @@ struct Pending {
     });
   }
 
-  // The same sums on one thread, which needs no sort and reads the gradients in sequence.
-  void add(js::Context& context, const Write& write) {
-    const Gradients gradients = write.rows;
-    const int64_t dim = gradients.dim;
-    const uint32_t before = size;
-    const Distinct distinct(context, write.ids, write.count,
-                            [&](int64_t i) { return gradients.is_padding(i); });
-    place(distinct.touches, distinct.size, write);
-    float* const first = sums.data();
-    const uint32_t *places = places_.data(), *numbers = distinct.numbers;
-    std::fill(first + before * dim, first + size * dim, -0.0f);  // Adding to it changes no bit.
-    for (int64_t i = 0; i < write.count; ++i) {
-      if (numbers[i] == kAbsent) continue;
-      add_row(first + places[numbers[i]] * dim, gradients.weight(i), gradients.row(i), dim);
+  // The same sums with no sort. Each of `parts` threads takes some of the keys, and reads their
+  // gradients in sequence.
+  void add(js::Context& context, const Write& write, int parts) {
+    const int64_t dim = write.rows.dim;
+    Distinct* found = context.scratch<Distinct>(parts);
+    for (int part = 0; part < parts; ++part) new (found + part) Distinct(context, write.count);
+    context.parallel_for(parts, 1, [&](int64_t part) {
+      const Words ids = write.ids;
+      if (parts == 1 && !write.rows.is_pooled()) {
+        return found->find(context, ids, write.count, [](uint32_t) { return true; });
+      }
+      found[part].find(context, ids, write.count, [=, gradients = write.rows](uint32_t i) {
+        return (part_of(ids[i], parts) == part) & !gradients.is_padding(i);
+      });
+    });
+    // Where each part's keys begin among those of all, and its new sums among the pending ones.
+    uint32_t *starts = context.scratch<uint32_t>(parts + 1),
+             *fresh = context.scratch<uint32_t>(parts + 1);
+    starts[0] = 0, fresh[0] = size;
+    for (int part = 0; part < parts; ++part) starts[part + 1] = starts[part] + found[part].size;
+    begin_write(starts[parts], write);
+    for (int part = 0; part < parts; ++part) {
+      place(found[part].touches, found[part].size, &places_[starts[part]]);
+      fresh[part + 1] = size;
     }
+    ids += write.span;
+    context.parallel_for(parts, 1, [&](int64_t part) {
+      const Gradients gradients = write.rows;
+      const Distinct own = found[part];
+      const uint32_t* places = &places_[starts[part]];
+      float* const first = sums.data();
+      // Adding to -0 changes no bit.
+      std::fill(first + fresh[part] * dim, first + fresh[part + 1] * dim, -0.0f);
+      for (uint32_t k = 0; k < own.count; ++k) {
+        const uint32_t i = own.positions[k];
+        add_row(first + places[own.numbers[k]] * gradients.dim, gradients.weight(i),
+                gradients.row(i), gradients.dim);
+      }
+    });
   }
 
   // In double precision, so that gradients under a large loss scale do not overflow.
@@ -92,20 +118,21 @@ struct Pending {
   }
 
  private:
-  // Finds or makes a sum for each of a write's distinct keys.
-  void place(const Touch* distinct, uint32_t count, const Write& write) {
-    const uint32_t before = size;
-    reserve(count, write.rows.dim, write.span);
+  void begin_write(size_t keys, const Write& write) {
+    reserve(keys, write.rows.dim, write.span);
     update_index();
+  }
+
+  // Finds or makes a sum for some of a write's distinct keys.
+  void place(const Touch* distinct, uint32_t count, uint32_t* places) {
     for (uint32_t u = 0; u < count; ++u) {
       const Touch& touch = distinct[u];
-      uint32_t place = before ? index_.get(touch.key) : kAbsent;
+      uint32_t place = index_.size() ? index_.get(touch.key) : kAbsent;
       if (place == kAbsent) touches[place = size++] = {touch.key, 0, 0};
       touches[place].count += touch.count;
       touches[place].last = ids + touch.last;
-      places_[u] = place;
+      places[u] = place;
     }
-    ids += write.span;
   }
 
   // Most steps have one backward pass, so the index is not built until a second one comes.

@@ -113,7 +113,12 @@ struct Table {
 
   // `alone` says that the other threads have work of their own.
   void add_pending(js::Context& context, const Write& write, bool alone) {
-    if (alone) return pending.add(context, write);
+    if (alone) return pending.add(context, write, 1);
+    // The ids of a bag share a gradient, which a sort would fetch anew for each. Every thread looks
+    // at every id, so more than a few would gain nothing.
+    if (write.rows.bags && write.count <= 1 << 17) {
+      return pending.add(context, write, std::min(context.threads(), 4));
+    }
     batch_.group(context, write);
     pending.add(context, batch_, write, grain());
   }

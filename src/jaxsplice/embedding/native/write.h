@@ -28,7 +28,7 @@ struct Gradients {
 
   bool is_pooled() const { return weights || bags; }
   bool is_padding(uint32_t position) const {
-    return (weights && weights[position] == 0) || (bags && bags[position] == kAbsent);
+    return (weights && weights[position] == 0) | (bags && bags[position] == kAbsent);
   }
   const float* row(uint32_t position) const {
     return rows + (bags ? bags[position] : position) * dim;
