@@ -50,7 +50,7 @@ class Frozen:
         offsets = checked_offsets(_CALLER, ids.offsets, read.words.shape[:-1])
         if not isinstance(offsets, jax.core.Tracer):
             _require_in_order(np.asarray(offsets), read.length)
-        ragged = _Ragged(read.words, whole(offsets), read.weights, read.default, pool, dim)
+        ragged = _Ragged(read.words, whole(offsets), read.weights, read.default, pool=pool, dim=dim)
         return _read_bags(self, ragged)
 
 

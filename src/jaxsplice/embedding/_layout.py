@@ -1,5 +1,7 @@
 """Keeps rows sharded as the ids that asked for them are."""
 
+from typing import cast
+
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
@@ -58,7 +60,7 @@ def _may_be_sharded(ids: HostOrDeviceArray) -> bool:
 def _reshard(array: HostOrDeviceArray, like: HostOrDeviceArray, spec: P) -> jax.Array:
     concrete = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
     sharding = like.sharding if concrete else jax.typeof(like).sharding  # type: ignore[union-attr]
-    return jax.sharding.reshard(array, NamedSharding(sharding.mesh, spec))
+    return jax.sharding.reshard(array, NamedSharding(cast(NamedSharding, sharding).mesh, spec))
 
 
 @jax.jit(static_argnums=2)

@@ -1,7 +1,6 @@
 """Calls on tables that are sharded alike. Each is a shard_map, with an exchange for each width."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -36,7 +35,7 @@ class Routed:
         divisions, specs = self._divide(features)
 
         def body(own: Routed, features: Sequence[Feature]) -> list[jax.Array]:
-            results = {}
+            results: dict[int, jax.Array] = {}
             for some in _by_width(features):
                 parts = [divisions[f].part(features[f]) for f in some]
                 sums = own._sums([features[f] for f in some], parts)
@@ -88,7 +87,7 @@ class Routed:
         found = self._run(body, (feature,), tuple(specs), division.ids_spec)
         return typed_like(found, words, found.ndim)
 
-    @functools.partial(js.jit, static_argnums=1)
+    @js.jit(static_argnums=1)
     def write(
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
     ) -> None:
