@@ -1,4 +1,4 @@
-// A table's whole state, out to a safetensors file and back in. docs/embedding.md has the format.
+// A table's state, to and from a safetensors file. docs/embedding-checkpoints.md has the format.
 #pragma once
 
 #include <cerrno>
