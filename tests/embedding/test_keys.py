@@ -145,7 +145,8 @@ def test_keys_answer_python_as_arrays_do():
         bool(ids)
     with pytest.raises(TypeError, match="unhashable"):
         set(ids)
-    for other in (1.5, None, jnp.int32(1)):
+    assert None not in (ids, 1) and operator.ne(ids, None) is operator.ne(jnp.zeros(8), None)
+    for other in (1.5, [None], jnp.int32(1)):
         with pytest.raises(js.SignatureError, match="Keys =="):
             operator.eq(ids, other)
 
@@ -183,6 +184,11 @@ def test_where_and_concatenate(transform):
         lambda ids: np.array([ids], np.uint32),
         lambda ids: np.asarray(ids, np.float32),
         lambda ids: np.zeros(8, np.int32).__setitem__(..., ids),
+        lambda ids: np.copyto(np.zeros(8, np.int32), ids),
+        lambda ids: np.full(8, ids, np.int32),
+        lambda ids: np.full_like(np.zeros(8, np.int32), ids),
+        lambda ids: np.concatenate([ids[:2], ids], dtype=np.int32),
+        lambda ids: np.stack([ids], out=np.zeros((1, 8), np.int32)),
         lambda ids: np.asarray(jax.tree.map(np.float32, ids)),
     ],
 )
@@ -196,6 +202,9 @@ def test_conversions_that_lose_nothing_work(x64):
     np.testing.assert_array_equal(jax.jit(jnp.asarray)(ids), EDGES, strict=True)
     np.testing.assert_array_equal(np.asarray(ids, np.uint64), EDGES.view(np.uint64))
     assert np.asarray(ids[:3], np.int32).tolist() == [0, -1, 1]
+    assert np.hstack([ids[:3], [5]], dtype=np.int32).tolist() == [0, -1, 1, 5]
+    for function in (np.sort, np.unique, np.max, np.shape, lambda x: np.isin(1, x)):
+        np.testing.assert_array_equal(function(ids), function(EDGES), strict=True)
 
 
 def shuffled(key, namespace):

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, cast
 
@@ -18,6 +18,7 @@ from jaxsplice.embedding import _namespaces
 from jaxsplice.embedding._types import HostOrDeviceArray, IdsLike
 
 _SIGN = np.uint32(2**31)  # Flipping it makes high words compare as signed numbers.
+_NUMPY_JOINS = (np.concatenate, np.stack, np.hstack, np.vstack)  # Those that take a type.
 
 
 @jax.tree_util.register_dataclass
@@ -77,11 +78,13 @@ class Keys:
         return _kind_of(*parts)(join(lows, axis), join(highs, axis))
 
     def __eq__(self, other: object) -> HostOrDeviceArray:  # type: ignore[override]
+        if other is None:
+            return NotImplemented  # As for a JAX array, so that `None in (ids, weights)` works.
         that = self._comparand("==", other)
         return (self.low == that.low) & (self.high == that.high)
 
     def __ne__(self, other: object) -> HostOrDeviceArray:  # type: ignore[override]
-        return ~(self == self._comparand("!=", other))
+        return NotImplemented if other is None else ~(self == self._comparand("!=", other))
 
     def __lt__(self, other: IdsLike) -> HostOrDeviceArray:
         return _below(self, self._comparand("<", other))
@@ -129,6 +132,26 @@ class Keys:
                 "np.asarray(keys) gives int64"
             )
         return converted
+
+    def __array_function__(
+        self,
+        function: Callable[..., object],
+        types: Collection[type],
+        args: tuple[object, ...],
+        kwargs: Mapping[str, object],
+    ) -> object:
+        """Runs NumPy's own function, but first checks a cast that it would make unasked.
+
+        `np.full` and `np.full_like` come here too, as they call `np.copyto`.
+        """
+        if function is np.copyto or function in _NUMPY_JOINS:
+            out = args[0] if function is np.copyto else kwargs.get("out")
+            dtype = cast(DTypeLike, getattr(out, "dtype", kwargs.get("dtype")))
+            for each in jax.tree.leaves(args, lambda x: isinstance(x, Keys)):
+                if isinstance(each, Keys):
+                    np.asarray(each, dtype)
+        others = [kind for kind in types if not issubclass(kind, Keys)]
+        return np.empty(0).__array_function__(function, others, args, kwargs)
 
     def __jax_array__(self) -> jax.Array:
         """What `jax.numpy` makes of keys. It would otherwise cut the result of `__array__`."""
