@@ -96,6 +96,28 @@ def test_rows_that_diverged_are_not_taken_for_the_noise_of_float32(tmp_path):
         embedding.Table.from_tfra(tmp_path, 4)
 
 
+def test_hashed_keys_with_float32_rows_need_no_types(tmp_path):
+    keys, trained = invent("int64", 640)
+    diverged, sparse = trained.copy(), trained * (np.arange(640) % 10 == 0)[:, None]
+    diverged[3], diverged[5] = np.nan, -np.inf
+    for rows in (diverged, sparse, trained.astype("bfloat16"), np.ones((640, 4))):
+        write(tmp_path, keys, rows, "int64", "float32")
+        table = embedding.Table.from_tfra(tmp_path, 4)
+        np.testing.assert_equal(table.export(), (keys, rows.astype(np.float32)))
+
+
+@pytest.mark.parametrize("column", [0, np.nan, [np.inf, -np.inf] * 32, 1000 * np.arange(64)])
+def test_one_odd_column_is_not_taken_for_the_low_half_of_float32(tmp_path, column):
+    keys, rows = invent("int32")
+    rows[:, 0] = column
+    write(tmp_path, keys, rows[:, :2], "int32", "float16")
+    with pytest.raises(embedding.CheckpointError, match="does not show which types"):
+        embedding.Table.from_tfra(tmp_path, 2)
+    write(tmp_path, keys, rows[:, 1:2] * [0, 0, 0, 1], "int32", "float16")
+    with pytest.raises(embedding.CheckpointError, match="does not show which types"):
+        embedding.Table.from_tfra(tmp_path, 4)
+
+
 def test_types_and_numbers_that_a_table_cannot_take_are_refused(tmp_path):
     write(tmp_path, [1], [[1e300]], "int64", "float64")
     with pytest.raises(embedding.CheckpointError, match="too large for float32"):

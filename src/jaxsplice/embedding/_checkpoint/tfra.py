@@ -26,6 +26,7 @@ _FILE = re.compile(
 _KEY_TYPES = tuple(map(np.dtype, ("int64", "int32")))
 _ROW_TYPES = tuple(map(np.dtype, ("float32", "float16", ml_dtypes.bfloat16, "float64")))
 _SAMPLE_BYTES = 2**22
+_BLANKS = (0, 0x7F800000, 0x7FC00000)  # Zero, infinity and NaN as float32, which fit any layout.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +68,7 @@ def read(
     for part in parts:
         if not layout.fits(part, dim):
             raise CheckpointError(_misfit(part, layout, dim) + _advice(parts, dim))
-    if saved_keys is None and saved_rows is None and _may_be_narrow(parts):
+    if saved_keys is None and saved_rows is None and _may_be_narrow(parts, dim):
         raise CheckpointError(
             f"{folder} does not show which types it holds, as TFRA does not record them"
             + _advice(parts, dim)
@@ -159,19 +160,31 @@ def _advice(parts: list[_Part], dim: int) -> str:
     )
 
 
-def _may_be_narrow(parts: list[_Part]) -> bool:
+def _may_be_narrow(parts: list[_Part], dim: int) -> bool:
     """Whether files with the sizes of `int64` and `float32` may be `int32` and 16-bit floats.
 
     They are not if that reading repeats a key, as the high words of small ids do. Nor are they if
-    it gives huge numbers in just the places where a `float32` has its lowest, random bits.
+    every other number, which is the low half of a `float32`, is noise or is always zero.
     """
     keys = _sample([part.keys for part in parts], np.int32)
     if not keys.size or np.unique(keys).size < keys.size:
         return False
-    halves = _sample([part.rows for part in parts], np.uint16).reshape(-1, 2)
-    # These bits make a float16 at least 8,192 and a bfloat16 far more. Noise has them 1 time in 8.
-    low, high = (halves & 0x7000 == 0x7000).sum(axis=0)
-    return bool(high or low < max(4, len(halves) / 32))
+    sample = _sample([part.rows for part in parts], np.uint32)
+    words = sample[~np.isin(sample & 0x7FFFFFFF, _BLANKS)]
+    low, high = words & 0xFFFF, words >> 16
+    if _huge(high).size:
+        return True
+    if not low.any():  # Round numbers, unless a column of zeros or sparse rows explain it.
+        return dim == 2 or words.size < max(16, 0.75 * sample.size)
+    # A column of large counts or of NaNs is huge too, but has one sign or few values.
+    huge = _huge(low)
+    varied = np.unique(huge & 0x7FFF).size >= 4 and np.unique(huge >> 15).size == 2
+    return not varied or huge.size < words.size / 32
+
+
+def _huge(halves: np.ndarray) -> np.ndarray:
+    """Those that are at least 8,192 as `float16`, and far more as `bfloat16`: 1 in 8 of noise."""
+    return halves[halves & 0x7000 == 0x7000]
 
 
 def _sample(paths: list[Path], dtype: type[np.integer]) -> np.ndarray:
