@@ -114,15 +114,15 @@ def train(data, epochs, penalty, manager):
     print(f"{len(rows)} ratings, {len(set(data.users))} users, {len(set(data.items))} items")
     print(f"RMSE of the mean: {np.sqrt(np.mean(errors**2)):.4f}")
 
-    done = (manager.latest_step() or 0) if manager else 0
-    if done:
+    done = manager.latest_step() if manager else None
+    if done is not None:
         state = manager.restore(done, args=jso.Restore(new_state(batches, 0)))
         print(f"resuming after epoch {done}, with its penalty of {state.penalty:g}")
     else:
         if penalty is None:
             penalty = choose_penalty(data, training, validation, epochs)
         state = new_state(batches, penalty)
-    state = fit(state, batches, range(done, epochs), manager)
+    state = fit(state, batches, range(done or 0, epochs), manager)
     print(f"held-out RMSE: {rmse(state, *batches.of(test)):.6f}")
 
 

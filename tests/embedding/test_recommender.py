@@ -2,6 +2,7 @@ import importlib
 import re
 
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 from support import ROOT, shared_data
 
@@ -39,6 +40,14 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(run, tmp_path):
     resumed = run("--epochs", 4, "--checkpoint", tmp_path)
     assert "resuming" in resumed
     assert rmse(resumed) == unbroken
+
+
+def test_another_programs_checkpoint_is_kept(run, tmp_path):
+    with ocp.CheckpointManager(tmp_path) as manager:
+        manager.save(0, args=ocp.args.JsonSave({"whose": "mine"}))
+    with pytest.raises(SystemExit, match="did not write it"):
+        run("--epochs", 1, "--penalty", 0.08, "--checkpoint", tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
 
 
 def test_the_test_ratings_choose_nothing(ratings, capsys):
