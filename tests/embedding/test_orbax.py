@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import json
 import os
 import shutil
@@ -189,6 +190,15 @@ def test_the_target_decides_the_sharding(manager):
     assert_at(restored, 1)
 
 
+@pytest.mark.several_devices
+def test_training_resumes_from_fresh_arrays_beside_a_sharded_table(manager):
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Auto,), devices=jax.devices()[:2])
+    save(manager, advance(counter(mesh=mesh) | {"key": jax.random.key(1)}))
+    state = advance(restore(manager, counter(mesh=mesh) | {"key": jax.random.key(0)}))
+    assert_at(state, 2)
+    assert jax.random.key_data(state["key"]).tolist() == [0, 1]
+
+
 def test_what_cannot_be_stored_is_refused(manager):
     @js.resource
     class Log:
@@ -202,6 +212,9 @@ def test_what_cannot_be_stored_is_refused(manager):
         (Log(), "state.a is a resource"),
         ({1, 2}, "state.a is a set"),
         (type("Net", (), {"__call__": print})(), "state.a is a Net"),
+        (table.lookup, "state.a is a method"),
+        (functools.partial(print, table), "state.a is a partial"),
+        (functools.partial(table.lookup, pool="sum"), "state.a is a partial"),
         (closed, "state.a is closed"),
         (jax.tree.leaves(table)[0], "state.a is the id of a table"),
         ({"b.c": 1, "b": {"c": 2}}, "both called state.a.b.c"),
@@ -209,6 +222,22 @@ def test_what_cannot_be_stored_is_refused(manager):
         with pytest.raises(embedding.CheckpointError, match=message):
             save(manager, {"a": leaf})
     assert manager.latest_step() is None
+
+
+def test_a_target_of_another_type_never_cuts_a_value(manager):
+    state = {"ids": np.array([2**40]), "loss": jnp.float32(0.5), "step": 3, "w": np.full(2, 0.1)}
+    state["activation"] = functools.partial(jax.nn.gelu, approximate=False)
+    save(manager, state)
+    got = restore(manager, state | {"step": jnp.int32(0), "w": jnp.zeros(2), "loss": 0.0})
+    assert (got["ids"], got["loss"], got["step"], got["w"][0]) == (2**40, 0.5, 3, np.float32(0.1))
+    for change, message in [
+        ({"ids": jnp.zeros(1, int)}, "do not fit in int32"),
+        ({"ids": jax.ShapeDtypeStruct((1,), np.int64)}, "do not fit in int32"),
+        ({"loss": 0}, "do not fit in int64"),
+        ({"w": np.zeros(3)}, r"saved with shape \(2,\)"),
+    ]:
+        with pytest.raises(embedding.CheckpointError, match=message):
+            restore(manager, state | change)
 
 
 def restore_fixture(folder=FIXTURE, **changes):
@@ -272,7 +301,8 @@ def test_savers_that_would_store_only_the_id_warn(tmp_path):
             saver.restore(tmp_path / "a", state)
     with pytest.warns(RuntimeWarning, match="equinox stores"):
         eqx.tree_serialise_leaves(tmp_path / "b", state)
-    assert jax.tree.leaves_with_path(state)[1][0][-1] == jax.tree_util.GetAttrKey("id")
+    key = jax.tree.leaves_with_path(state)[1][0][-1]
+    assert key == jax.tree_util.GetAttrKey("id") and type(key.name) is str
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Flax's own, on importing it.
@@ -298,6 +328,13 @@ def test_flax_models(manager, tmp_path):
         save(manager, nnx.state(model), 1)
     with pytest.warns(RuntimeWarning, match="only the id"), ocp.StandardCheckpointer() as saver:
         saver.save(tmp_path / "plain", nnx.state(model))
+
+    serialization = sys.modules["flax.serialization"]
+    pure = nnx.to_pure_dict(nnx.state(model)) | {"w": np.arange(3)}
+    for pack in (serialization.msgpack_serialize, serialization.to_bytes):
+        with pytest.warns(RuntimeWarning, match="flax stores and restores only the id"):
+            unpacked = serialization.msgpack_restore(pack(pure))
+        np.testing.assert_equal(jax.tree.leaves(unpacked), [*jax.tree.leaves(model), [0, 1, 2]])
 
 
 def test_a_save_that_is_killed_loses_nothing(tmp_path):

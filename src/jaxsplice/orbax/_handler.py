@@ -16,7 +16,7 @@ from etils import epath
 from jaxsplice._order import queue
 from jaxsplice.embedding import CheckpointError
 from jaxsplice.embedding._checkpoint.folders import local_folder
-from jaxsplice.orbax import _index, _tables
+from jaxsplice.orbax import _arrays, _index, _tables
 from jaxsplice.orbax._state import take_apart
 
 _ARRAYS = "arrays"  # The folder of Orbax's own handler.
@@ -58,8 +58,7 @@ class Handler(ocp.AsyncCheckpointHandler):
         _require_same("strings", like.texts, index.texts)
         arrays = {}
         if like.arrays:
-            standard = ocp.args.StandardRestore(like.arrays)
-            arrays = self._standard.restore(directory / _ARRAYS, args=standard)
+            arrays = _arrays.restore(self._standard, directory / _ARRAYS, like.arrays)
         return like.rebuild(
             arrays | index.texts | _tables.restore(folder, index.tables, like.tables)
         )

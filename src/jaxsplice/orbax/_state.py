@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import types
 from collections.abc import Callable, Mapping
 
 import jax
@@ -62,8 +63,21 @@ def take_apart(caller: str, tree: object) -> State:
 
 def _is_code(leaf: object) -> bool:
     """Whether it is a function or a type. An object that is merely callable may hold weights."""
-    named = callable(leaf) and hasattr(leaf, "__name__")
-    return named or isinstance(leaf, functools.partial | np.dtype)
+    if isinstance(leaf, functools.partial):
+        return not _holds_state((leaf.func, leaf.args, leaf.keywords))
+    if isinstance(leaf, types.MethodType):
+        return not _holds_state(leaf.__self__)
+    return (callable(leaf) and hasattr(leaf, "__name__")) or isinstance(leaf, np.dtype)
+
+
+def _holds_state(bound: object) -> bool:
+    """Whether what a function is bound to has an array, as a table or a resource does."""
+    return any(
+        not _is_code(leaf)
+        if isinstance(leaf, functools.partial | types.MethodType)
+        else isinstance(leaf, jax.Array | np.ndarray)
+        for leaf in jax.tree.leaves(bound)
+    )
 
 
 def _like(old: object, new: object) -> object:
