@@ -14,6 +14,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import equinox as eqx
 import jax
@@ -331,10 +332,13 @@ def test_flax_models(manager, tmp_path):
 
     serialization = sys.modules["flax.serialization"]
     pure = nnx.to_pure_dict(nnx.state(model)) | {"w": np.arange(3)}
-    for pack in (serialization.msgpack_serialize, serialization.to_bytes):
-        with pytest.warns(RuntimeWarning, match="flax stores and restores only the id"):
-            unpacked = serialization.msgpack_restore(pack(pure))
-        np.testing.assert_equal(jax.tree.leaves(unpacked), [*jax.tree.leaves(model), [0, 1, 2]])
+    with pytest.warns(RuntimeWarning, match="flax stores and restores only the id"):
+        serialization.to_bytes(pure)
+    with mock.patch.dict(sys.modules):
+        del sys.modules["orbax.checkpoint"]
+        pure = nnx.to_pure_dict(nnx.state(Net(nnx.data)))
+    unpacked = serialization.msgpack_restore(serialization.msgpack_serialize(pure))
+    np.testing.assert_equal(unpacked, pure)
 
 
 def test_a_save_that_is_killed_loses_nothing(tmp_path):

@@ -4,7 +4,6 @@ To such a library the id is an ordinary array. But it asks for each leaf's path,
 see who is asking.
 """
 
-import functools
 import sys
 import warnings
 from types import FrameType
@@ -39,28 +38,9 @@ def leaf_key() -> GetAttrKey:
     asker = _asker(sys._getframe(1).f_back)
     if asker.startswith(_SAVERS):
         _warn(asker)
-    return _NNX_KEY if asker.startswith("flax.nnx.") and _flax_packs_the_key() else _KEY
-
-
-@functools.cache
-def _flax_packs_the_key() -> bool:
-    """Has `flax.serialization.msgpack_serialize` take our key for a string. False if it cannot.
-
-    It packs only exact types, and has no public way to add one. So this wraps the function that it
-    calls for any other type, which goes on as before for all but our key.
-    """
-    module = sys.modules.get("flax.serialization")
-    if (pack := getattr(module, "_msgpack_ext_pack", None)) is None:
-        return False
-
-    def pack_key(value: object) -> object:
-        if not isinstance(value, _IdOfResource):
-            return pack(value)
-        _warn("flax")
-        return _KEY.name
-
-    vars(module)["_msgpack_ext_pack"] = pack_key
-    return True
+    # msgpack takes no subclass of `str`, so that key is only for a program that may use Orbax.
+    is_watched = asker.startswith("flax.nnx.") and "orbax.checkpoint" in sys.modules
+    return _NNX_KEY if is_watched else _KEY
 
 
 def _asker(frame: FrameType | None) -> str:
