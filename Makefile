@@ -9,9 +9,10 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 UV := .venv-uv/bin/uv
-RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime) $(addprefix src/jaxsplice/include/jaxsplice/,abi.h spare_memory.h)
+RUNTIME := CMakeLists.txt pyproject.toml $(shell find runtime)
 # Installing also builds the embedding table.
-RUNTIME += $(wildcard src/jaxsplice/embedding/native/*) src/jaxsplice/embedding/_signatures.py
+RUNTIME += $(shell find src/jaxsplice/include src/jaxsplice/embedding/native -name '*.h')
+RUNTIME += src/jaxsplice/embedding/_signatures.py scripts/build_embedding.py
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra

@@ -63,7 +63,8 @@ class Collection:
             )
         pools = _by_name("Collection", "pool", {} if pool is None else pool, tables)
         places: dict[object, int] = {}
-        entries, distinct = [], []
+        entries: list[_Entry] = []
+        distinct: list[Table] = []
         for name, table in tables.items():
             if not isinstance(name, str) or not isinstance(table, Table):
                 raise js.SignatureError(

@@ -28,7 +28,7 @@ class Feature:
     weights: HostOrDeviceArray | None = None  # In the shape of the ids.
     default: HostOrDeviceArray | None = None  # The row of a key that has none.
     # The same ids, if they came as traced int32. A call that takes these need not make the words.
-    narrow: HostOrDeviceArray | None = None
+    narrow: HostOrDeviceArray | None = dataclasses.field(default=None, kw_only=True)
     pool: str | None = dataclasses.field(default=None, metadata={"static": True})
     dim: int = dataclasses.field(default=0, metadata={"static": True})
     table: int = dataclasses.field(default=0, metadata={"static": True})  # Among those of the call.
@@ -81,7 +81,7 @@ def feature(
         if factors is not None or not pool:
             inside = library().bags_of(offsets, length=shape[0]) >= 0
             factors = jnp.where(inside, np.float32(1) if factors is None else factors, 0)
-    return Feature(words, offsets if pool else None, factors, row, narrow, pool, dim, table)
+    return Feature(words, offsets if pool else None, factors, row, pool, dim, table, narrow=narrow)
 
 
 def check_pool(caller: str, pool: object) -> None:

@@ -56,8 +56,10 @@ def _may_be_sharded(ids: HostOrDeviceArray) -> bool:
 
 
 def _reshard(array: HostOrDeviceArray, like: HostOrDeviceArray, spec: P) -> jax.Array:
-    concrete = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer)
-    sharding = like.sharding if concrete else jax.typeof(like).sharding  # type: ignore[union-attr]
+    # The sharding in a type names the mesh's axes, but only that of an array has its devices.
+    sharding = getattr(like, "sharding", None)
+    if not isinstance(sharding, NamedSharding):
+        sharding = jax.typeof(like).sharding
     return jax.sharding.reshard(array, NamedSharding(sharding.mesh, spec))
 
 

@@ -1,7 +1,6 @@
 """Calls on tables that are sharded alike. Each is a shard_map, with an exchange for each width."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -36,7 +35,7 @@ class Routed:
         divisions, specs = self._divide(features)
 
         def body(own: Routed, features: Sequence[Feature]) -> list[jax.Array]:
-            results = {}
+            results: dict[int, jax.Array] = {}
             for some in _by_width(features):
                 parts = [divisions[f].part(features[f]) for f in some]
                 sums = own._sums([features[f] for f in some], parts)
@@ -47,9 +46,8 @@ class Routed:
         pairs = zip(results, features, strict=True)
         return [typed_like(rows, each.words, len(each.bag_shape)) for rows, each in pairs]
 
-    @js.jit
     def accumulate(self, features: Sequence[Feature], cotangents: Sequence[jax.Array]) -> None:
-        self._write(Change.ACCUMULATE, features, cotangents, Rate())
+        _write(self, Change.ACCUMULATE, features, cotangents, Rate())
 
     @js.jit
     def weigh(self, feature: Feature, cotangent: jax.Array) -> jax.Array:
@@ -88,12 +86,11 @@ class Routed:
         found = self._run(body, (feature,), tuple(specs), division.ids_spec)
         return typed_like(found, words, found.ndim)
 
-    @functools.partial(js.jit, static_argnums=1)
     def write(
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
     ) -> None:
         rows = np.zeros((*words.shape[:-1], 0), np.float32) if rows is None else rows
-        self._write(change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
+        _write(self, change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
 
     @js.jit
     def prepare_step(self, step: Step) -> None:
@@ -222,6 +219,9 @@ class Routed:
         for table in self.tables:
             if table.bounded:
                 _evict(table.handle, table.axis)
+
+
+_write = js.jit(Routed._write, static_argnums=1)
 
 
 def norm_of(norms: jax.Array) -> jax.Array:
