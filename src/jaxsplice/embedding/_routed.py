@@ -46,8 +46,9 @@ class Routed:
         pairs = zip(results, features, strict=True)
         return [typed_like(rows, each.words, len(each.bag_shape)) for rows, each in pairs]
 
+    @js.jit
     def accumulate(self, features: Sequence[Feature], cotangents: Sequence[jax.Array]) -> None:
-        _write(self, Change.ACCUMULATE, features, cotangents, Rate())
+        self._write(Change.ACCUMULATE, features, cotangents, Rate())
 
     @js.jit
     def weigh(self, feature: Feature, cotangent: jax.Array) -> jax.Array:
@@ -86,11 +87,12 @@ class Routed:
         found = self._run(body, (feature,), tuple(specs), division.ids_spec)
         return typed_like(found, words, found.ndim)
 
+    @js.jit(static_argnums=1)
     def write(
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
     ) -> None:
         rows = np.zeros((*words.shape[:-1], 0), np.float32) if rows is None else rows
-        _write(self, change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
+        self._write(change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
 
     @js.jit
     def prepare_step(self, step: Step) -> None:
@@ -219,9 +221,6 @@ class Routed:
         for table in self.tables:
             if table.bounded:
                 _evict(table.handle, table.axis)
-
-
-_write = js.jit(Routed._write, static_argnums=1)
 
 
 def norm_of(norms: jax.Array) -> jax.Array:
