@@ -128,7 +128,7 @@ def retensor(checkpoint, **changes):
         (lambda c: c.manifest.unlink(), r"no checkpoint.*manifest\.json"),
         (lambda c: os.truncate(c.manifest, 99), r"manifest\.json is truncated"),
         (lambda c: c.manifest.write_text("[" * 10**6), r"manifest\.json is truncated or corrupt"),
-        (lambda c: c.sign(lambda f: f.update(version=2)), "version 2, which is newer"),
+        (lambda c: c.sign(lambda f: f.update(version=3)), "version 3, which is newer"),
         (lambda c: c.sign(lambda f: f["table"].update(capacity=1)), "more keys than its capacity"),
         (lambda c: c.shard.unlink(), r"\.safetensors is missing"),
         (lambda c: os.truncate(c.shard, 99), r"\.safetensors is truncated"),

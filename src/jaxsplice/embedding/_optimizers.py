@@ -29,8 +29,16 @@ def _statics(
     return {"optimizer": int(kind), "state_dim": state_dim} | common | unused | numbers
 
 
-@dataclasses.dataclass(frozen=True)
-class SGD:
+class _Options:
+    """Shows an optimizer's fields, and its weight decay only if it has any."""
+
+    def __repr__(self) -> str:
+        shown = (f"{k}={v!r}" for k, v in vars(self).items() if v or k != "weight_decay")
+        return f"{type(self).__name__}({', '.join(shown)})"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class SGD(_Options):
     """Gradient descent, as `optax.sgd`. With momentum, a row moves only when it has a gradient.
 
     Example:
@@ -54,8 +62,8 @@ class SGD:
         return _statics(_Kind.MOMENTUM, dim, self, b1=self.momentum)
 
 
-@dataclasses.dataclass(frozen=True)
-class Adagrad:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Adagrad(_Options):
     """Adagrad, as `optax.adagrad`: one sum of squared gradients for each weight.
 
     Example:
@@ -76,7 +84,7 @@ class Adagrad:
         return _statics(_Kind.ADAGRAD, dim, self, eps=self.eps, initial_state=start)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class RowwiseAdagrad(Adagrad):
     """Adagrad with one number of state a row: the sum of the row's mean squared gradients.
 
@@ -88,8 +96,8 @@ class RowwiseAdagrad(Adagrad):
         return super()._statics(dim) | {"optimizer": int(_Kind.ROWWISE_ADAGRAD), "state_dim": 1}
 
 
-@dataclasses.dataclass(frozen=True)
-class Adam:
+@dataclasses.dataclass(frozen=True, repr=False)
+class Adam(_Options):
     """Lazy Adam: `optax.adam` on the rows that have a gradient, leaving other rows' moments alone.
 
     The bias correction uses the table's count of steps, as TensorFlow's `LazyAdam` does.

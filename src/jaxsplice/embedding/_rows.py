@@ -37,11 +37,17 @@ def read(
         # a lane.
         first = member.group.tables[0]
         lanes = first.each("every_lane", _ZERO)[0] if anchor and own else _ZERO
-        reads.append(_Read(member.group, member.adopt([features[f] for f in own]), lanes))
+        adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
+        reads.append(_Read(member.group, adopted, lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)
     by_group = _rows(reads, anchor) if anchor or has_floats else _forward(reads)
     sums = dict(zip(order, (each for own in by_group for each in own), strict=True))
     return [normalised(each, sums[index]) for index, each in enumerate(features)]
+
+
+def _canonical(leaf: object) -> object:
+    """JAX 0.12 fails if `custom_vjp` gets a NumPy array straight from vmap. The copy is free."""
+    return jnp.copy(leaf) if isinstance(leaf, jax.core.Tracer) else leaf
 
 
 def anchors(caller: str, anchor: object) -> Anchors:

@@ -130,6 +130,9 @@ def _counters(paths: list[Path]) -> np.ndarray:
     for path in paths:
         with safetensors.safe_open(path, "numpy") as file:
             counters.append(file.get_tensor("counters"))
+        steps, _, pending_ids, *_ = counters[-1]
+        if steps >= 2**60 or pending_ids >= 2**31:
+            raise CheckpointError(f"{path} is corrupt: its counters are out of range")
         if counters[-1].min() < 0 or (counters[-1][:-1] != counters[0][:-1]).any():
             raise CheckpointError(f"{path} is corrupt: its counters do not fit {paths[0].name}")
     return np.append(counters[0][:-1], sum(each[-1] for each in counters))
