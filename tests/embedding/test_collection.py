@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from jax.sharding import AxisType
+from support import import_nnx
 
 import jaxsplice as js
 from jaxsplice import embedding
@@ -300,6 +301,24 @@ def test_no_table_steps_unless_all_can():
             tables.step()
             js.sync()
         assert ready.size() == 0 and ready.gradient_norm() > 0
+
+
+def test_a_collection_is_a_variable_of_an_nnx_model():
+    nnx, table = import_nnx(), new_table(3)
+
+    class Model(nnx.Module):
+        def __init__(self):
+            self.tables = nnx.Variable(embedding.Collection({"a": table, "b": table}))
+            self.w = nnx.Param(jnp.ones(()))
+
+    @nnx.jit
+    def step(model):
+        nnx.grad(lambda model: model.tables.embed({"b": ALL}, model.w[...])["b"].sum())(model)
+        model.tables.step()
+
+    before = table.lookup(ALL)
+    step(Model())
+    np.testing.assert_array_equal(table.lookup(ALL), before - 1)
 
 
 def test_a_feature_that_is_left_out_or_unused_gets_no_gradient():
