@@ -46,7 +46,9 @@ def flags(request: Request, compiler: Compiler) -> list[str]:
     # A template is several times as long with Numbers. GCC would leave it out of line, where no
     # loop over it vectorises, and its `flatten` depends on the order in which templates are used.
     inlining = ["--param=max-inline-insns-auto=600"] * (compiler.family is Family.GCC)
-    return [*in_lanes, *inlining, *without_openmp, f"-Wframe-larger-than={_LARGEST_FRAME}"]
+    # GCC would put a value and its tangent in one vector, and an iteration then waits for both.
+    apart = ["-fno-tree-slp-vectorize"] * (compiler.family is Family.GCC and bool(in_lanes))
+    return [*in_lanes, *inlining, *apart, *without_openmp, f"-Wframe-larger-than={_LARGEST_FRAME}"]
 
 
 def for_cpu(request: Request, *, with_prototypes: bool) -> glue.Glue:

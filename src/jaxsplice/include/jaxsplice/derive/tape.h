@@ -29,10 +29,15 @@ struct Recorded {
     if (__builtin_is_constant_evaluated()) return a;
     return Tape<Value>::combined(slope_of(p), a, slope_of(q), b);
   }
-  JS_INLINE static bool moves(Recorded a) { return a.tag != 0; }
+  JS_INLINE static bool moves(Recorded a) { return a.bits != 0; }
 
-  uint32_t node;  // Counts the inputs from 1, and then the recorded operations.
-  uint32_t tag;   // Tells which item it belongs to. A constant has 0.
+  // Counts the inputs from 1, and then the recorded operations.
+  JS_INLINE uint64_t node() const { return static_cast<uint32_t>(bits); }
+  // Tells which item it belongs to. A constant has 0.
+  JS_INLINE uint64_t tag() const { return bits >> 32; }
+
+  // A type of its own, so that a store of one does not make the compiler reload the user's sizes.
+  enum Bits : uint64_t {} bits;
 };
 
 template <class Value>
@@ -52,6 +57,7 @@ JS_INLINE bool is_zero(const Value& x) {
 template <class Value>
 class Tape {
   using Carry = Recorded<Value>;
+  using Bits = typename Carry::Bits;
 
  public:
   explicit Tape(JsContext* context) : context_(context), pen_(pen()), outer_(pen_) {}
@@ -61,42 +67,42 @@ class Tape {
   // Starts an item with this many inputs.
   void rewind(int64_t inputs) {
     if (++tag_ % kTagsAtOnce == 0) tag_ = __atomic_add_fetch(&tags, kTagsAtOnce, __ATOMIC_RELAXED);
-    pen_ = {nullptr, nullptr, Count(inputs), Tag(2 * tag_ + 1), this};
+    pen_ = {nullptr, nullptr, Count(uint64_t{2 * tag_ + 1} << 32 | inputs), this};
     block_ = nullptr;
-    if (!turn_page()) too_long();
+    if (uint64_t(inputs) >= kMostNodes || !turn_page()) too_long();
   }
 
   JS_INLINE Carry input(int64_t position) const {
-    return {static_cast<uint32_t>(position + 1), pen_.tag};
+    return {Bits(pen_.newest().tag() << 32 | (position + 1))};
   }
 
   // Each records an operation, unless its operands are constants.
   JS_INLINE static Carry sum(Carry a, Carry b) {
     Pen& own = pen();
-    if (own.has(a, b)) return own.write(a.node, b.node);
-    return !a.tag ? b : !b.tag ? a : kLost;
+    if (own.has(a, b)) return own.write(a.node(), b.node());
+    return !a.bits ? b : !b.bits ? a : kLost;
   }
   JS_INLINE static Carry difference(Carry a, Carry b) {
     Pen& own = pen();
-    if (own.has(a.tag ? a : b, b)) return own.write(a.node, b.node | kMark);
-    return !b.tag ? a : kLost;
+    if (own.has(a.bits ? a : b, b)) return own.write(a.node(), b.node() | kMark);
+    return !b.bits ? a : kLost;
   }
   JS_INLINE static Carry combined(const Value& p, Carry a, const Value& q, Carry b) {
     Pen& own = pen();
-    if (own.has(a, b)) return own.write(a.node | kMark, b.node, p, q);
-    return a.tag && b.tag ? kLost : scaled(a.tag ? p : q, a.tag ? a : b);
+    if (own.has(a, b)) return own.write(a.node() | kMark, b.node(), p, q);
+    return a.bits && b.bits ? kLost : scaled(a.bits ? p : q, a.bits ? a : b);
   }
   JS_INLINE static Carry scaled(const Value& p, Carry a) {
     Pen& own = pen();
-    if (own.has(a, a)) return own.write(a.node | kMark, 0, p);
-    return !a.tag ? a : kLost;
+    if (own.has(a, a)) return own.write(a.node() | kMark, 0, p);
+    return !a.bits ? a : kLost;
   }
 
   // Ends the item's record. Every adjoint is then zero.
   void close() {
     if (full_) too_long();
     block_->end = pen_.next;
-    const size_t count = pen_.last + 1;
+    const size_t count = pen_.newest().node() + 1;
     if (count > room_) {
       room_ = room_ > 0 ? 2 * count : count;  // Items differ, and the old room is not used again.
       adjoints_ = static_cast<Value*>(context_->workspace(context_, room_ * sizeof(Value)));
@@ -106,14 +112,14 @@ class Tape {
   }
 
   JS_INLINE Value& adjoint(Carry of) const {
-    if (of.tag != pen_.tag && of.tag != 0) lost();
-    return adjoints_[of.tag ? of.node : 0];
+    if (of.bits && !pen_.has(of, of)) lost();
+    return adjoints_[of.node()];
   }
 
   // Takes the adjoints back from the results to the inputs.
   __attribute__((noinline)) void sweep() const {
     Value* const adjoints = adjoints_;
-    uint64_t node = pen_.last;
+    uint64_t node = pen_.newest().node();
     // An entry's second operand is often the entry before, and its share then stays in a register.
     Value handed = 0;
     for (const Block* block = block_; block != nullptr; block = block->earlier) {
@@ -149,7 +155,6 @@ class Tape {
   // With types of their own, stores to the tape do not make the compiler reload the user's numbers.
   enum Tail : uint64_t {};
   enum Count : uint64_t {};
-  enum Tag : uint32_t {};
   enum Byte : char {};
 
   struct alignas(64) Block {
@@ -162,25 +167,25 @@ class Tape {
   // Where a thread's tape is being written. An entry may start anywhere before `limit`.
   struct Pen {
     JS_INLINE bool has(Carry a, Carry b) const {
-      return __builtin_expect(a.tag == tag && b.tag == tag, true);
+      return __builtin_expect(((a.bits ^ last) | (b.bits ^ last)) >> 32 == 0, true);
     }
+    JS_INLINE Carry newest() const { return {Bits(last)}; }
 
     template <class... Slopes>
-    JS_INLINE Carry write(uint32_t a, uint32_t b, const Slopes&... slopes) {
+    JS_INLINE Carry write(uint64_t a, uint64_t b, const Slopes&... slopes) {
       if (__builtin_expect(next >= limit, false) && !(tape && tape->turn_page())) return kLost;
       if constexpr (sizeof...(Slopes) > 0) __builtin_prefetch(next + kAhead, 1);
       Value* at = reinterpret_cast<Value*>(next);
       ((*at++ = slopes), ...);
       Tail* const tail = reinterpret_cast<Tail*>(at);
-      *tail = Tail(uint64_t{a} << 32 | b);
+      *tail = Tail(a << 32 | b);
       next = reinterpret_cast<Byte*>(tail + 1);
       last = Count(last + 1);
-      return {static_cast<uint32_t>(last), tag};
+      return newest();
     }
 
     Byte *next = nullptr, *limit = nullptr;
-    Count last{};
-    Tag tag{2};  // An item's is odd.
+    Count last = Count(uint64_t{2} << 32);  // The bits of a Carry. An item's tag is odd.
     Tape* tape = nullptr;
   };
 
@@ -191,7 +196,7 @@ class Tape {
   static constexpr uint64_t kMostNodes = kMark - kLargestBlock / sizeof(Tail);
   // What an operation gives if it cannot be recorded, as do all that follow from it. An operator
   // must not throw, since its caller may be noexcept.
-  static constexpr Carry kLost{0, 4};
+  static constexpr Carry kLost{Bits(uint64_t{4} << 32)};
   static constexpr size_t kAhead = 2048;  // Bytes to prefetch.
   static constexpr uint32_t kTagsAtOnce = 256;
   static inline uint32_t tags = 0;
@@ -202,11 +207,12 @@ class Tape {
     return own;
   }
 
-  __attribute__((noinline, cold)) bool turn_page() noexcept {
+  // Not `cold`: each item starts with it, and GCC would compile all that follows for size.
+  __attribute__((noinline)) bool turn_page() noexcept {
     if (block_ != nullptr) block_->end = pen_.next;
     Block*& next = block_ ? block_->later : first_;
     if (next == nullptr && !full_) next = new_block();
-    full_ = next == nullptr || pen_.last >= kMostNodes;
+    full_ = next == nullptr || pen_.newest().node() >= kMostNodes;
     if (full_) return false;
     block_ = next;
     pen_.next = block_->begin();
