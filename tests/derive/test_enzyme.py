@@ -31,6 +31,7 @@ SIGNATURES = (
     "cubed(x: f64[n]) -> f64[n]",
     "masked(x: f64[n]) -> f64[n]",
     "origin(x: f64[n]) -> f64",
+    "roots(x: f64[n]) -> f64[n]",
 )
 REFUSALS = {
     "outside": r"call of significand, whose source .* at .*refused.cc:8\n +y = significand",
@@ -161,6 +162,11 @@ def test_nan_that_passes_through_memory_and_is_not_used(lib):
 @pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
 def test_pow_and_hypot_at_zero(lib, mode):
     assert_close(mode(lib.origin)(jnp.array([0.0, 0, 2, 3])), jnp.array([1.0, 0, 0, 0]))
+
+
+@pytest.mark.parametrize("mode", [jax.jacrev, jax.jacfwd])
+def test_the_slope_of_a_root_at_zero_is_infinite_and_poisons_no_other(lib, mode):
+    np.testing.assert_allclose(mode(lib.roots)(jnp.array([0.0, 2])), np.diag([np.inf, 1.5]))
 
 
 def test_complex_numbers():

@@ -155,3 +155,7 @@ void origin(js::In<double, 1> x, double& y) {
   y = std::hypot(x[0], x[1]) * x[2];
   for (int k = 0; k < x.size(); ++k) y += x[k] * std::pow(x[0], k);
 }
+
+void roots(js::In<double, 1> x, js::Out<double, 1> y) {
+  for (int64_t i = 0; i < x.size(); ++i) y[i] = 3 * std::sqrt(2 * x[i]);
+}

@@ -18,8 +18,8 @@ _IS_ZERO = re.compile(rf"fcmp [a-z ]*oeq \w+ ({LOCAL}), 0\.0+e\+00")
 
 
 def guarded(text: str, *, has_reverse: bool) -> str:
-    # The rule for `sqrt` takes NaN for 0, and would give it a slope of 0.
-    text = re.sub(r"(= fcmp fast )ueq(?= \w+ \S+, 0\.0+e\+00)", r"\1oeq", text)
+    # The rule for `sqrt` has this test, to give it a slope of 0 at 0 and at NaN.
+    text = re.sub(r"(= fcmp fast )ueq(?= \w+ \S+, 0\.0+e\+00)", r"\1false", text)
     return code.FUNCTION.sub(lambda each: _guarded(Function(each[1], each[0]), has_reverse), text)
 
 
@@ -46,7 +46,7 @@ def _to_test(function: Function, product: Instruction, has_reverse: bool) -> lis
     """The factors that are to make the product zero."""
     factors = product.operands
     if product.opcode == "fdiv":
-        if len(factors) < 2 or not (has_reverse or _calls(function, factors[1], "hypot|cabs")):
+        if len(factors) < 2 or not (has_reverse or _is_root(function, factors[1])):
             return []
         factors = [_without_cube_root(function, factors[0])]
     elif len(factors) < 2:
@@ -83,6 +83,13 @@ def _calls(function: Function, value: str, names: str) -> bool:
     return bool(
         re.match(rf"call [^@]*@(llvm\.)?({names})[fl]?[.(]", function.definition(value).text)
     )
+
+
+def _is_root(function: Function, value: str) -> bool:
+    """Whether it is a root, or a multiple of one."""
+    made = function.definition(value)
+    parts = made.operands if made.text.startswith(("fmul fast", "fadd fast")) else [value]
+    return any(_calls(function, each, "sqrt|hypot|cabs") for each in parts)
 
 
 def _without_cube_root(function: Function, numerator: str) -> str:
