@@ -213,6 +213,13 @@ def test_results_that_do_not_fit_are_refused_and_a_list_may_be_an_array(wrap):
         call(np.ones(3))
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_wide_integers_are_narrowed_as_by_jax(wrap):
+    wide = np.array([2**40 + 5, -(2**31) - 1]), np.array([2**63 + 7], np.uint64)
+    like = jax.ShapeDtypeStruct((2,), np.int32), jax.ShapeDtypeStruct((1,), np.uint32)
+    same(lambda pure_callback: wrap(lambda: pure_callback(lambda: wide, like)))
+
+
 @pytest.mark.parametrize("method", ["sequential", "expand_dims"])
 def test_nothing_is_compiled_outside_jit(method):
     def f(v):

@@ -38,6 +38,8 @@ def store_leaves(returned: object, wanted: PyTreeDef, results: Sequence[np.ndarr
             leaf = np.asarray(leaf)
             # NumPy's own types that signatures lack, such as longdouble, convert as they are.
             leaf = leaf if leaf.dtype.isbuiltin == 1 else leaf.astype(carrier(leaf.dtype))
+            if jax.dtypes.canonicalize_dtype(leaf.dtype) == result.dtype:
+                leaf = leaf.astype(result.dtype, copy=False)  # Integers wrap, as JAX has them do.
         np.copyto(result, convert(leaf, result, f"result {index}"), casting="unsafe")
 
 
