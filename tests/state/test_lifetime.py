@@ -193,6 +193,11 @@ HIDINGS = {
     ),
     "the last axis": (lambda leaf: jnp.stack([leaf] * 3, axis=-1), lambda kept: kept[:, 1]),
     "joined": (lambda leaf: jnp.concatenate([0 * leaf, leaf]), lambda kept: kept[4:]),
+    "joined to one word": (lambda leaf: jnp.append(leaf, jnp.uint32(3)), lambda kept: kept[:4]),
+    "repeated without end": (
+        lambda leaf: np.broadcast_to(np.array(leaf), (2**40, 4)),
+        lambda kept: kept[0].copy(),
+    ),
     "NumPy": (np.array, lambda kept: kept),
     "a stack in NumPy": (lambda leaf: {"all": np.stack([leaf] * 2)}, lambda kept: kept["all"][1]),
     "a residual in NumPy": (as_residual, lambda kept: kept[0]),

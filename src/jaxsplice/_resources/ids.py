@@ -1,5 +1,6 @@
 """An object's id: four random words, which pass through JAX as an ordinary array."""
 
+import math
 import os
 import struct
 from collections.abc import Collection
@@ -16,12 +17,13 @@ def new_id() -> Id:
 
 
 def could_hold_ids(shape: tuple[int, ...], dtype: object) -> bool:
-    """Whether an array may be handles that were stacked, joined or sharded along any axis."""
-    return dtype == ID_DTYPE and any(size % ID_SHAPE[0] == 0 for size in shape)
+    """Whether an array may be handles that were stacked, sharded or joined to other words."""
+    return dtype == ID_DTYPE and math.prod(shape) >= ID_SHAPE[0]
 
 
 def ids_in(words: np.ndarray, wanted: Collection[Id], *, whole: bool = True) -> set[Id]:
     """The ids whose words are all in an array, in any order; or any of them, if not `whole`."""
+    words = words[tuple(slice(None if step else 1) for step in words.strides)]  # Less its repeats.
     if words.max(initial=0) < 1 << 31:  # As in most data, and this is much the quicker test.
         return set()
     table = np.array(list(wanted), ID_DTYPE).reshape(-1, *ID_SHAPE)
