@@ -10,6 +10,10 @@
 
 namespace jaxsplice {
 
+constexpr std::string_view kAbandoned =
+    "another device of this program has failed or stalled, in a call that is not jaxsplice's. If "
+    "it only sleeps, raise --xla_cpu_collective_call_terminate_timeout_seconds in XLA_FLAGS";
+
 const XLA_FFI_Buffer* report_of(const Xla& xla) noexcept {
   if (xla.attribute("report").empty()) return nullptr;
   const XLA_FFI_Rets& results = xla.frame()->rets;
@@ -56,7 +60,7 @@ XLA_FFI_Error* fence_cpu(XLA_FFI_CallFrame* frame) noexcept {
     int32_t devices = 1;
     std::from_chars(text.data(), text.data() + text.size(), devices);
     try {
-      meeting::attend(xla.run_id(), devices);
+      if (!meeting::attend(xla.run_id(), devices)) return xla.error(kAbandoned);
     } catch (...) {  // With no memory to wait here, the collective does the waiting.
     }
   }

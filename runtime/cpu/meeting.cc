@@ -3,9 +3,12 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <memory>
 #include <mutex>
+#include <string_view>
 #include <thread>
 #include <unordered_map>
 
@@ -14,16 +17,22 @@ namespace {
 
 // Devices usually come within this of each other, and waking one that slept would cost as much.
 constexpr std::chrono::microseconds kAwake(50);
-constexpr std::chrono::seconds kIdle(5);
-constexpr std::clock_t kIdleWork =
-    CLOCKS_PER_SEC / 10;  // The CPU time of an idle process in kIdle.
+constexpr std::clock_t kIdleWork = CLOCKS_PER_SEC / 50;  // CPU time in each second.
+
+std::chrono::seconds xla_timeout() {
+  constexpr std::string_view kFlag = "--xla_cpu_collective_call_terminate_timeout_seconds=";
+  const char* flags = std::getenv("XLA_FLAGS");
+  const char* found = flags ? std::strstr(flags, kFlag.data()) : nullptr;
+  const int given = found ? std::atoi(found + kFlag.size()) : 0;
+  return std::chrono::seconds(given > 0 ? given : 60);
+}
 
 std::atomic<uint64_t> begun{0}, ended{0};  // Awaited calls.
 
 // What the process has done so far.
 struct Progress {
-  bool is_idle_since(const Progress& earlier) const {
-    return begun == earlier.ended && time - earlier.time < kIdleWork;
+  bool is_idle_since(const Progress& earlier, std::chrono::seconds span) const {
+    return begun == earlier.ended && time - earlier.time < kIdleWork * span.count();
   }
 
   uint64_t ended = meeting::ended, begun = meeting::begun;
@@ -33,6 +42,7 @@ struct Progress {
 struct Meeting {
   int32_t present = 0;
   std::atomic<bool> complete{false};
+  bool abandoned = false;  // It then stays open, for any device that was only late.
   std::condition_variable changed;
 };
 
@@ -48,29 +58,32 @@ Registry& registry() {
 
 }  // namespace
 
-void attend(int64_t run, int32_t devices) {
+bool attend(int64_t run, int32_t devices) {
+  static const std::chrono::seconds timeout = xla_timeout();
   std::unique_lock lock(registry().mutex);
   std::shared_ptr<Meeting>& entry = registry().open[run];
   if (entry == nullptr) entry = std::make_shared<Meeting>();
   const std::shared_ptr<Meeting> meeting = entry;
+  if (meeting->abandoned) return false;
   if (++meeting->present == devices) {
     registry().open.erase(run);
     meeting->complete = true;
     lock.unlock();
-    return meeting->changed.notify_all();
+    meeting->changed.notify_all();
+    return true;
   }
   lock.unlock();
-  const auto complete = [&] { return meeting->complete.load(); };
   for (const auto end = std::chrono::steady_clock::now() + kAwake;
        std::chrono::steady_clock::now() < end; std::this_thread::yield()) {
-    if (complete()) return;
+    if (meeting->complete) return true;
   }
-  for (bool idle = false; !idle;) {
-    const Progress before;
-    std::unique_lock asleep(registry().mutex);
-    if (meeting->changed.wait_for(asleep, kIdle, complete)) return;
-    idle = Progress().is_idle_since(before);
+  std::unique_lock asleep(registry().mutex);
+  const auto is_over = [&] { return meeting->complete || meeting->abandoned; };
+  for (Progress before; !meeting->changed.wait_for(asleep, timeout, is_over); before = Progress()) {
+    meeting->abandoned = Progress().is_idle_since(before, timeout);
+    if (meeting->abandoned) meeting->changed.notify_all();
   }
+  return meeting->complete;
 }
 
 Awaited::Awaited() { ++begun; }

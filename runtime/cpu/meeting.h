@@ -9,9 +9,10 @@
 
 namespace jaxsplice::meeting {
 
-// Returns once `devices` threads have come with the same `run`. It also returns if the process has
-// been idle for seconds: a device that failed alone never comes, and XLA's timeout should say so.
-void attend(int64_t run, int32_t devices);
+// Returns true once `devices` threads have come with the same `run`. A device that failed alone
+// never comes, so all get false once the process has been idle for as long as XLA waits at a
+// collective.
+bool attend(int64_t run, int32_t devices);
 
 // Marks a call that devices may be waiting for, which counts as work even while it sleeps.
 class Awaited {

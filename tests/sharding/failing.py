@@ -93,6 +93,12 @@ def gathered(x):
     return _half_once(x, x[:0])
 
 
+def called_back(x):
+    """JAX's own callback fails, beside a call of ours that adds a collective."""
+    found = jax.pure_callback(_half, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    return found + 0 * op(abs(x))
+
+
 def cases(pure):
     line, grid = make_mesh(x=4), make_mesh(order=[2, 0, 3, 1], x=2, y=2)
     rows = jax.NamedSharding(line, P("x"))
@@ -129,6 +135,8 @@ def cases(pure):
         yield "loop", line, inside(in_loop), op
         yield "loop's test", line, inside(in_test), op
         yield "collective in a loop", grid, inside(in_loop_with_collective, grid), op
+        yield "JAX's callback", line, inside(plain), called_back
+        yield "JAX's callback in a loop's test", line, inside(in_test), called_back
         yield "partial", grid, inside(plain, grid, axis_names={"x"}), op
         yield "partial loop", grid, inside(in_loop, grid, axis_names={"x"}), op
         yield "nested", grid, inside(lambda f: in_cond(nested(f)), grid, axis_names={"x"}), op
@@ -149,7 +157,8 @@ def check(pure, names=()):
         function, twin = (jax.jit if pure else js.jit)(case(half)), jax.jit(case(lambda x: x / 2))
         good, bad = put(mesh, GOOD, "x"), put(mesh, np.where(GOOD == 8, -8, GOOD), "x")
         seen.clear()
-        with pytest.raises(FAILURE, match=r"half\)?: .*KeyError: 'negative -8'"):
+        source = r"(?s)calling callback" if name.startswith("JAX's") else r"half\)?"
+        with pytest.raises(FAILURE, match=rf"{source}: .*KeyError: 'negative -8'"):
             jax.block_until_ready(function(bad))
         # No call was given the arbitrary results of the one that failed.
         assert all(each == -8 or 1 / 64 <= each <= 10 for each in seen), seen

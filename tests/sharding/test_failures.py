@@ -109,3 +109,32 @@ def test_exported_and_relinked_programs():
         env=IMPATIENT,
         timeout=90,
     )
+
+
+def test_failures_that_are_not_ours_to_share_abort_nothing():
+    run_python(
+        """
+        import pytest
+        from sharding.failing import GOOD, on_shards, op
+        from sharding.meshes import make_mesh, put
+        from support import FAILURE
+
+        source = "void liar(float x, float& y) noexcept { if (x < 0) throw x; y = x; }"
+        liar, mesh = js.native(source, "liar(x: f32) -> f32").liar, make_mesh(x=4)
+        good, bad = put(mesh, GOOD, "x"), put(mesh, np.where(GOOD == 8, -8, GOOD), "x")
+        total = jax.jit(on_shards(lambda x: op(liar(x)), mesh))
+        with pytest.raises(FAILURE, match="liar|another device"):
+            float(total(bad))
+        assert total(good) == GOOD.sum() / 2
+
+        def debugged(x):
+            jax.debug.callback(lambda x: 1 / int(x.min() > 0), x)
+            return op(abs(x))
+
+        total = jax.jit(on_shards(debugged, mesh))
+        with pytest.raises(FAILURE, match="ZeroDivisionError"):
+            float(total(bad))
+        assert total(good) == GOOD.sum() / 2
+        """,
+        env={**IMPATIENT, "XLA_FLAGS": "--xla_cpu_collective_call_terminate_timeout_seconds=2"},
+    )

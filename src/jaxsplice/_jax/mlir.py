@@ -49,6 +49,9 @@ _needs_devices = ORDER.find("jax._src.dispatch:prim_requires_devices_during_lowe
 # JAX drops what a custom_partitioning's code keeps alive, before XLA has loaded that code.
 _kept_for_partitioner: list[object] = []
 
+HostCallbacks = list[Callable[..., Sequence[object]]]
+"""The Python functions that a program's callbacks name by index."""
+
 AxisOrder = tuple[int, ...] | None
 """An array's axes in memory, from minor to major, or None for row-major."""
 
@@ -117,6 +120,10 @@ class Context:
     @property
     def module(self) -> ir.Module:
         return self._program.module
+
+    @property
+    def host_callbacks(self) -> HostCallbacks:
+        return cast(HostCallbacks, self._program.host_callbacks)
 
     def keep_alive(self, value: object) -> None:
         """Ties `value` to the program, both as lowered and as compiled."""

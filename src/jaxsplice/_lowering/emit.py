@@ -161,7 +161,11 @@ def emit(
     # An exported program may run in several processes, whose devices cannot meet.
     patient = reports.can_be_patient(call.handler) and not context.for_export
     shards = context.total_devices if context.is_one_shard else 0
-    context.when_lowered(functools.partial(finish.finish, patient=patient, shards=shards))
+    context.when_lowered(
+        functools.partial(
+            finish.finish, patient=patient, shards=shards, functions=context.host_callbacks
+        )
+    )
     # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
     known = call.ordered or context.automatic_devices == 1 or partitioner.is_available()
     if can_fail and context.total_devices > 1 and known:

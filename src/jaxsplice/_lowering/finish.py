@@ -3,6 +3,7 @@
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
+from jaxsplice._jax.mlir import HostCallbacks
 from jaxsplice._lowering import stored, together
 from jaxsplice._lowering.modules import Module
 
@@ -19,7 +20,13 @@ _ON_SCALARS = {
 }
 
 
-def finish(lowered: ir.Module, *, patient: bool = False, shards: int = 0) -> None:
+def finish(
+    lowered: ir.Module,
+    *,
+    patient: bool = False,
+    shards: int = 0,
+    functions: HostCallbacks | None = None,
+) -> None:
     """The options are those of `together.share_failures`."""
     module = Module(lowered)
     for outer, call in module.around(filter(stored.calls_kernel, module.custom_calls)).items():
@@ -30,4 +37,4 @@ def finish(lowered: ir.Module, *, patient: bool = False, shards: int = 0) -> Non
                 " whole arrays instead: write x.at[i].set(f(x[i])) for x.at[i].apply(f) with"
                 " distinct indices, and reduce with lax.scan or lax.associative_scan"
             )
-    together.share_failures(module, patient, shards)
+    together.share_failures(module, patient, shards, functions or [])

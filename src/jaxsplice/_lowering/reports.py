@@ -18,7 +18,7 @@ from jaxsplice._kernels import handlers
 from jaxsplice._lowering import modules, stored
 
 BYTES = 8192
-_STATUS_BYTES = 4
+STATUS_BYTES = 4
 
 Groups = tuple[tuple[int, ...], ...]
 """The program's devices by number, in the sets that take part in one collective."""
@@ -41,7 +41,7 @@ def is_empty(report: ir.Value) -> bool:
 
 def status(report: ir.Value, *sets: Groups) -> ir.Value:
     """Zero, or a positive hash of the message; the largest among the devices of each set."""
-    last = hlo.slice(report, [BYTES - _STATUS_BYTES], [BYTES], [1])
+    last = hlo.slice(report, [BYTES - STATUS_BYTES], [BYTES], [1])
     found = hlo.bitcast_convert(tensor_type((), np.int32), last)
     for groups in sets:
         found = _largest(found, groups)
@@ -211,7 +211,7 @@ def _fence(
     types = [each.type for each in given]
     arrays = [i for i, each in enumerate(types) if isinstance(each, ir.RankedTensorType)]
     pairs = zip(layouts, operands, strict=True)
-    orders = [_row_major(each.type) if layout is None else layout for layout, each in pairs]
+    orders = [row_major(each.type) if layout is None else layout for layout, each in pairs]
     attributes = {
         "call_target_name": ir.StringAttr.get(handlers.FENCE),
         "api_version": ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 4),
@@ -242,7 +242,7 @@ def layout(order: AxisOrder) -> ir.Attribute | None:
     return None if order is None else _layout(order)
 
 
-def _row_major(kind: ir.Type) -> ir.Attribute:
+def row_major(kind: ir.Type) -> ir.Attribute:
     return _layout(range(kind.rank if isinstance(kind, ir.RankedTensorType) else 0)[::-1])
 
 

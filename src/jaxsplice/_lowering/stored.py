@@ -68,7 +68,7 @@ def attributes(operation: ir.Operation) -> dict[str, str]:
     if handler_of(operation) == handlers.SHARDED:
         call = Placeholder.of(operation).call
         return {"op": call.title, **dict(call.attributes)}
-    config = ir.DictAttr(operation.attributes[_config_name(operation)])
+    config = ir.DictAttr(operation.attributes[config_name(operation)])
     named = (config[index] for index in range(len(config)))
     return {each.name: ir.StringAttr(each.attr).value for each in named}
 
@@ -84,9 +84,9 @@ def rewrite(operation: ir.Operation, given: Mapping[str, str], handler: str = ""
         return
     operation.attributes["call_target_name"] = ir.StringAttr.get(handler or handler_of(operation))
     texts = {name: ir.StringAttr.get(text) for name, text in given.items()}
-    operation.attributes[_config_name(operation)] = ir.DictAttr.get(dict(texts))
+    operation.attributes[config_name(operation)] = ir.DictAttr.get(dict(texts))
 
 
-def _config_name(operation: ir.Operation) -> str:
+def config_name(operation: ir.Operation) -> str:
     older = "mhlo.backend_config"
     return older if older in operation.attributes else "backend_config"

@@ -17,7 +17,7 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 from jaxsplice._core.masks import inverted, only, replaced
 from jaxsplice._jax import mlir
 from jaxsplice._kernels import handlers
-from jaxsplice._lowering import modules, per_shard, reports, scopes, stored
+from jaxsplice._lowering import callbacks, modules, per_shard, reports, scopes, stored
 from jaxsplice._lowering.modules import CALLS, Module, blocks_of, last_of, operations_of
 from jaxsplice._lowering.scopes import SHARD_MAP, Scope
 
@@ -25,9 +25,17 @@ _LOOP = "stablehlo.while"
 _CONSTRUCTS = (_LOOP, "stablehlo.case", "stablehlo.if", SHARD_MAP)
 
 
-def share_failures(module: Module, patient: bool, shards: int) -> None:
-    """`patient` is as in `reports.raised`. With `shards`, the program is one shard's code."""
-    editor = _Editor(module, patient)
+def share_failures(
+    module: Module, patient: bool, shards: int, functions: mlir.HostCallbacks
+) -> None:
+    """`patient` is as in `reports.raised`. With `shards`, the program is one shard's code.
+
+    JAX's callbacks, which call `functions`, are included if the program has a call of ours that can
+    fail. Without one it has no collective of ours either.
+    """
+    if all(map(callbacks.is_callback, filter(_fails, module.custom_calls))):
+        return
+    editor = _Editor(module, patient, functions)
     if shards:
         (main,) = blocks_of(module.symbols["main"].operation)
         return editor.together(main, Scope.holding_all(shards))
@@ -59,7 +67,13 @@ def _without_shardy(
 
 
 def _fails(operation: ir.Operation) -> bool:
-    return stored.calls_kernel(operation) and stored.FAILS in stored.attributes(operation)
+    if stored.calls_kernel(operation):
+        return stored.FAILS in stored.attributes(operation)
+    return callbacks.is_callback(operation)
+
+
+def _is_call(operation: ir.Operation) -> bool:
+    return stored.calls_kernel(operation) or callbacks.is_callback(operation)
 
 
 def _has_side_effect(operation: ir.Operation) -> bool:
@@ -68,8 +82,8 @@ def _has_side_effect(operation: ir.Operation) -> bool:
 
 
 class _Editor:
-    def __init__(self, module: Module, patient: bool) -> None:
-        self.module, self.patient = module, patient
+    def __init__(self, module: Module, patient: bool, functions: mlir.HostCallbacks) -> None:
+        self.module, self.patient, self.functions = module, patient, functions
 
     def contents(self, operation: ir.Operation) -> list[ir.Operation]:
         """The operation, and all that it holds or calls."""
@@ -143,7 +157,7 @@ class _Editor:
         self, operation: ir.Operation, report: ir.Value | None, scope: Scope
     ) -> tuple[list[ir.Value], ir.Value | None]:
         """Gives an operation's results and the report after it. None means nothing has failed."""
-        if stored.calls_kernel(operation) and (report is not None or _fails(operation)):
+        if _is_call(operation) and (report is not None or _fails(operation)):
             return self.call(operation, report, scope)
         if operation.name in _CONSTRUCTS and (report is not None or self.can_fail(operation)):
             if report is None:
@@ -166,7 +180,10 @@ class _Editor:
                 return [*operation.clone().results, reports.empty()]
             if stored.handler_of(operation) == handlers.SHARDED:
                 return per_shard.reporting(operation, json.dumps(scope.copies))
-            results, report = reports.reporting(operation)
+            if callbacks.is_callback(operation):
+                results, report = callbacks.reporting(operation, self.functions)
+            else:
+                results, report = reports.reporting(operation)
             return [*results, report]
 
         with ir.InsertionPoint(operation):
@@ -190,7 +207,7 @@ class _Editor:
 
     def loop(self, operation: ir.Operation, report: ir.Value, scope: Scope) -> ir.Operation:
         test, body = blocks_of(operation)
-        if any(map(stored.calls_kernel, self.module.within(test))):
+        if any(map(_is_call, self.module.within(test))):
             return self.loop(self.with_test_in_body(operation), report, scope)
         # A failed device leaves the loop, which might never end on its arbitrary values. It must
         # take along all that would wait for it there, and stays if it is not known who they are.
