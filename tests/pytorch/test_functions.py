@@ -204,7 +204,7 @@ def test_a_custom_gradient_is_used_and_cannot_change_the_cotangent():
     f, x = jst.function(Clip.apply), jnp.array([0.5, 3.0])
     assert jax.vjp(f, x)[1](x)[0].tolist() == [0.5, 1] and x.tolist() == [0.5, 3]
     assert jax.jit(jax.vmap(jax.grad(total(f))))(x / 2).tolist() == [0.5, 1]
-    with pytest.raises(FAILURE, match="setup_context"):
+    with pytest.raises(FAILURE, match="must implement the jvp"):
         jax.block_until_ready(jax.jvp(f, (x,), (x,)))
 
 

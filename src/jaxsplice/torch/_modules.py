@@ -14,9 +14,10 @@ from torch import Tensor, nn
 
 from jaxsplice._errors import Error, SignatureError
 from jaxsplice._kernels.python import name_of
+from jaxsplice.torch._autograd import has_hooks
 from jaxsplice.torch._modes import unfused
 from jaxsplice.torch._tensors import as_array, numpy_type
-from jaxsplice.torch._watcher import EVAL_CURE, Impure, has_hooks
+from jaxsplice.torch._watcher import EVAL_CURE, Impure
 from jaxsplice.torch._wrapped import Subject
 
 
@@ -24,6 +25,8 @@ class Stateless(Subject):
     """Runs a copy of the module. A call swaps its parameters, on a thread of XLA's and at a time
     when the user may be running the original.
     """
+
+    has_understudy = True
 
     def __init__(self, module: nn.Module, computed: Iterable[Tensor] = ()) -> None:
         """`computed` are more of its tensors that were made from its parameters."""

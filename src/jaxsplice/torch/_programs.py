@@ -6,18 +6,21 @@ Each wraps another, so derivatives of any order are PyTorch's own.
 import abc
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from jaxsplice._core.masks import Mask, inverted, only, parts, replaced
 from jaxsplice._core.types import ArrayType, is_inexact
 from jaxsplice._errors import Error
-from jaxsplice.torch._modes import HeedingNoGrad
+from jaxsplice.torch._flaws import check_graph
+from jaxsplice.torch._modes import Around, Differentiating, HeedingNoGrad
+from jaxsplice.torch._rehearsal import Habits
 from jaxsplice.torch._tensors import TORCH_TYPES
-from jaxsplice.torch._watcher import Habits, once_differentiable_behind
 
-Guard = Callable[[], contextlib.AbstractContextManager[object]]
+_Tensors = tuple[Tensor, ...]
 
 
 class Program(abc.ABC):
@@ -29,17 +32,13 @@ class Program(abc.ABC):
         self.title, self.operands, self.results = title, tuple(operands), tuple(results)
 
     @abc.abstractmethod
-    def run(self, tensors: Sequence[Tensor], outermost: bool) -> Sequence[Tensor]:
-        """`outermost` says that none of PyTorch's transformations is around this one."""
+    def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
+        """Gives the results for these operands."""
 
     @property
     def habits(self) -> Habits:
         """Those of the user's function."""
         return self._inner.habits
-
-    def check_differentiable(self) -> None:
-        """Raises if what it has run so far would give a wrong derivative."""
-        self._inner.check_differentiable()
 
 
 class Primal(Program):
@@ -52,26 +51,25 @@ class Primal(Program):
         results: Sequence[ArrayType],
         function: Callable[..., Sequence[Tensor]],
         habits: Habits,
-        guard: Guard,
     ) -> None:
         super().__init__(title, operands, results)
-        self._function, self._habits, self._guard = function, habits, guard
+        self._function, self._habits = function, habits
         self._wanted = [(like.shape, TORCH_TYPES[like.dtype]) for like in results]
 
     @property
     def habits(self) -> Habits:
         return self._habits
 
-    def check_differentiable(self) -> None:
-        pass
-
-    def run(self, tensors: Sequence[Tensor], outermost: bool) -> Sequence[Tensor]:
-        changes = self._habits.changes
-        if self._habits.leaves_graph and not outermost:  # A custom backward may change any.
-            changes = (True,) * len(changes)
-        with self._guard():
-            if any(changes):
-                tensors = replaced(tensors, changes, map(Tensor.clone, only(changes, tensors)))
+    def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
+        habits = self._habits
+        if habits.leaves_graph and around.passes:  # A custom backward may change any.
+            tensors = list(map(Tensor.clone, tensors))
+        elif any(changes := habits.changes):
+            tensors = replaced(tensors, changes, map(Tensor.clone, only(changes, tensors)))
+        if around.passes and (around.beyond_gradient or habits.delicate):
+            with Differentiating(around, habits.passes):
+                found = self._function(*tensors)
+        else:
             found = self._function(*tensors)
         if [(each.shape, each.dtype) for each in found] == self._wanted:
             return found
@@ -95,17 +93,18 @@ class Mapped(Program):
         operands = replaced(inner.operands, batched, map(stacked, only(batched, inner.operands)))
         super().__init__(inner.title, operands, list(map(stacked, inner.results)))
         self._inner, self._batched, self._size = inner, batched, size
-        self._loops = inner.habits.asks_of_graph
+        self._loops = inner.habits.asks_of_graph or any(batched[i] for i in inner.habits.unmappable)
 
-    def run(self, tensors: Sequence[Tensor], outermost: bool) -> Sequence[Tensor]:
+    def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
         if self._size == 0:
             return [torch.zeros(like.shape, dtype=TORCH_TYPES[like.dtype]) for like in self.results]
         if not self._loops:
             axes = tuple(0 if has else None for has in self._batched)
+            inside = replace(around, functorch=True)
             with contextlib.suppress(Exception):  # The loop meets any error of the function's own.
-                return torch.vmap(lambda *xs: tuple(self._inner.run(xs, False)), axes)(*tensors)
+                return torch.vmap(lambda *xs: tuple(self._inner.run(xs, inside)), axes)(*tensors)
         rows = zip(*(each.unbind() for each in only(self._batched, tensors)), strict=True)
-        items = [self._inner.run(replaced(tensors, self._batched, row), outermost) for row in rows]
+        items = [self._inner.run(replaced(tensors, self._batched, row), around) for row in rows]
         self._loops = True
         return list(map(torch.stack, zip(*items, strict=True)))
 
@@ -119,18 +118,58 @@ class Pushforward(Program):
         operands = inner.operands + only(perturbed, inner.operands)
         super().__init__(inner.title, operands, inner.results + only(self._moves, inner.results))
 
-    def run(self, tensors: Sequence[Tensor], outermost: bool) -> Sequence[Tensor]:
+    def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
         primals, tangents = parts(tensors, len(self._perturbed))
+        # Forward mode goes wrong under another derivative, for many operators and any custom `jvp`.
+        in_reverse = around.passes > 0
+        if in_reverse:
+            inside = Around(around.passes + 2, around.forward, functorch=True)
+        else:
+            inside = Around(1, forward=True, functorch=around.functorch)
+        heeds = self.habits.leaves_graph and not in_reverse
 
-        def split(*moving: Tensor) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-            with HeedingNoGrad() if self.habits.leaves_graph else contextlib.nullcontext():
-                found = self._inner.run(replaced(primals, self._perturbed, moving), False)
-            self._inner.check_differentiable()
+        def split(*moving: Tensor) -> tuple[_Tensors, _Tensors]:
+            with HeedingNoGrad() if heeds else contextlib.nullcontext():
+                found = self._inner.run(replaced(primals, self._perturbed, moving), inside)
+            check_graph(found, inside.passes)
             return only(self._moves, found), only(inverted(self._moves), found)
 
-        found = torch.func.jvp(split, only(self._perturbed, primals), tangents, has_aux=True)
+        moving = only(self._perturbed, primals)
+        if in_reverse:
+            found = _by_two_pullbacks(split, moving, tangents)
+        elif around.functorch:
+            found = torch.func.jvp(split, moving, tangents, has_aux=True)
+        else:
+            found = _by_duals(split, moving, tangents, self.habits.asks_of_graph)
         moved, derivatives, still = map(iter, found)
         return [*(next(moved if moves else still) for moves in self._moves), *derivatives]
+
+
+def _by_two_pullbacks(
+    split: Callable[..., tuple[_Tensors, _Tensors]], moving: _Tensors, tangents: _Tensors
+) -> tuple[_Tensors, _Tensors, _Tensors]:
+    """A pullback is linear in its cotangents, and its own pullback is the pushforward."""
+    moved, pull, still = torch.func.vjp(split, *moving, has_aux=True)
+    push = torch.func.vjp(pull, tuple(map(torch.zeros_like, moved)))[1]
+    return moved, push(tangents)[0], still
+
+
+def _by_duals(
+    split: Callable[..., tuple[_Tensors, _Tensors]],
+    moving: _Tensors,
+    tangents: _Tensors,
+    requires_grad: bool,
+) -> tuple[_Tensors, _Tensors, _Tensors]:
+    """Unlike `torch.func.jvp`, it lets the function call `torch.autograd.grad`.
+
+    With `requires_grad`, a function that asks takes the branch that it takes in reverse mode.
+    """
+    leaves = [each.detach().requires_grad_(requires_grad) for each in moving]
+    with forward_ad.dual_level():
+        duals, still = split(*map(forward_ad.make_dual, leaves, tangents))
+        pairs = list(map(forward_ad.unpack_dual, duals))
+    derivatives = (torch.zeros_like(x) if dx is None else dx for x, dx in pairs)
+    return tuple(x for x, _ in pairs), tuple(derivatives), still
 
 
 class Pullback(Program):
@@ -143,28 +182,22 @@ class Pullback(Program):
         operands = inner.operands + only(given, inner.results)
         super().__init__(inner.title, operands, only(perturbed, inner.operands))
         self._inner, self._perturbed, self._given = inner, perturbed, given
-        self._once: str | None = None
 
-    def check_differentiable(self) -> None:
-        if self._once:  # `torch.func` would take its derivative for zero.
-            raise Error(f"{self._once} is marked once_differentiable, so it has no derivative")
-        super().check_differentiable()
-
-    def run(self, tensors: Sequence[Tensor], outermost: bool) -> Sequence[Tensor]:
+    def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
         primals, cotangents = parts(tensors, len(self._perturbed))
+        by_autograd = not around.passes and not around.functorch
+        inside = Around(around.passes + 1, around.forward, functorch=not by_autograd)
 
-        def forward(*moving: Tensor) -> tuple[Tensor, ...]:
+        def forward(*moving: Tensor) -> _Tensors:
             operands = replaced(primals, self._perturbed, moving)
-            found = only(self._given, self._inner.run(operands, False))
-            self._inner.check_differentiable()
-            if not outermost:
-                self._once = self._once or once_differentiable_behind(found)
+            found = only(self._given, self._inner.run(operands, inside))
+            check_graph(found, inside.passes)
             return found
 
         # PyTorch's gradients are the conjugates of JAX's, and a custom backward may change its own.
         seeds = tuple(each.conj().clone() for each in cotangents)
         moving = only(self._perturbed, primals)
-        if outermost:
+        if by_autograd:
             found = _by_autograd(forward, moving, seeds)
         else:
             found = torch.func.vjp(forward, *moving)[1](seeds)

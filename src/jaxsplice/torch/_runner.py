@@ -10,17 +10,21 @@ import torch
 
 from jaxsplice._errors import Error
 from jaxsplice._kernels.views import convert
+from jaxsplice.torch._autograd import was_written
+from jaxsplice.torch._modes import Around
 from jaxsplice.torch._programs import Program
+from jaxsplice.torch._rehearsal import check_repeats
 from jaxsplice.torch._tensors import TORCH_TYPES, as_array, as_tensor, turn
-from jaxsplice.torch._watcher import was_written
 
 _Shared = list[weakref.ref[torch.UntypedStorage]]
+_NOTHING = Around()
 
 
 class Runner:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._keeps = False  # Whether the function has been seen to keep an argument.
+        self._repeats = program.habits.rehearsed  # Whether it has been seen to do the same twice.
 
     def __call__(self, *views: np.ndarray, out: Sequence[np.ndarray]) -> None:
         # A small program runs on its caller's thread, whose modes must make no difference.
@@ -48,7 +52,10 @@ class Runner:
             tensors.append(as_tensor(view if shares else view.copy()))
             if shares:
                 shared.append(weakref.ref(tensors[-1].untyped_storage()))
-        found = self.program.run(tensors, True)
+        found = self.program.run(tensors, _NOTHING)
+        if not self._repeats:
+            check_repeats(self.program.title, found, self.program.run(tensors, _NOTHING))
+            self._repeats = True
         if any(map(was_written, tensors)):
             raise Error(
                 "the function changed an argument in place, which it did not do when it was traced,"

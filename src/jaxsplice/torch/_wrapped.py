@@ -1,12 +1,10 @@
 """The JAX function that stands for a PyTorch one: its pytrees, and the types of its results."""
 
 import collections
-import contextlib
 import functools
 import operator
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import jax
@@ -17,22 +15,26 @@ from jax import Array
 from jax.tree_util import DictKey, PyTreeDef
 from torch import Tensor
 
-from jaxsplice._core.masks import Mask, inverted, only, replaced, scattered
-from jaxsplice._core.types import ArrayType, type_of
+from jaxsplice._core.masks import inverted, only
+from jaxsplice._core.types import ArrayType, is_inexact, type_of
 from jaxsplice._errors import Error, SignatureError
 from jaxsplice._kernels.python import name_of
 from jaxsplice._order.borrowed import snapshot
 from jaxsplice._twins import Twin
+from jaxsplice.torch._arguments import Arguments, flatten
 from jaxsplice.torch._calls import TorchCall
-from jaxsplice.torch._programs import Guard, Primal
+from jaxsplice.torch._programs import Primal
+from jaxsplice.torch._rehearsal import Habits, rehearse
 from jaxsplice.torch._tensors import TORCH_TYPES, numpy_type
-from jaxsplice.torch._watcher import Habits, Impure, Rehearsal, Watcher
+from jaxsplice.torch._watcher import Impure, Watcher
 
 _MOST_FORMS = 256
 
 
 class Subject:
     """The user's PyTorch code."""
+
+    has_understudy = False  # Whether `understudy` gives a copy.
 
     def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
@@ -48,22 +50,6 @@ class Subject:
 
     def check(self, args: Sequence[object]) -> None:
         """Refuses arguments that cannot be right."""
-
-
-@dataclass(frozen=True)
-class _Arguments:
-    """A call's arguments, less their arrays."""
-
-    tree: PyTreeDef
-    arrays: Mask
-    others: tuple[object, ...]
-
-    def call(self, function: Callable[..., object], *arrays: object) -> object:
-        leaves: Sequence[object] = arrays
-        if self.others:
-            leaves = replaced(scattered(self.arrays, arrays), inverted(self.arrays), self.others)
-        args, kwargs = self.tree.unflatten(leaves)
-        return function(*args, **kwargs)
 
 
 class Wrapped:
@@ -90,12 +76,12 @@ class Wrapped:
 
     def __call__(self, /, *args: object, **kwargs: object) -> Any:
         self._subject.check(args)
-        leaves, tree = jax.tree.flatten((args, kwargs))
+        leaves, tree = flatten((args, kwargs))
         arrays = tuple(
             isinstance(x, Array | np.ndarray | np.number | float | complex) for x in leaves
         )
         operands = list(map(self._operand, only(arrays, leaves)))
-        arguments = _Arguments(
+        arguments = Arguments(
             tree, arrays, tuple(map(self._static, only(inverted(arrays), leaves)))
         )
         types = tuple(map(type_of, operands))
@@ -128,10 +114,9 @@ class Wrapped:
         return leaf
 
     def _new_form(
-        self, arguments: _Arguments, types: Sequence[ArrayType]
+        self, arguments: Arguments, types: Sequence[ArrayType]
     ) -> tuple[TorchCall | None, PyTreeDef]:
         subject, title = self._subject, self.__name__
-        guard: Guard = contextlib.nullcontext
         try:
             with (
                 torch.inference_mode(False),
@@ -139,20 +124,15 @@ class Wrapped:
                 torch.autocast("cpu", None, False),
             ):
                 understudy = functools.partial(arguments.call, subject.understudy())
-                returned, habits = Rehearsal(title, subject.bypasses).run(understudy, types)
+                returned, habits = rehearse(
+                    title, subject.bypasses, understudy, types, settles=not subject.has_understudy
+                )
         except Impure:
             raise
         except Exception as error:
             if self._stated is None:
-                cause = str(error).partition("\n")[0].rstrip(".")
-                raise Error(
-                    f"{title} failed on tensors that have shapes but no data, with"
-                    f" {type(error).__name__}: {cause}. If it needs their values, state its results"
-                    " with result_shape_dtypes="
-                ) from error
-            # Nothing is known of what it does, so it is watched on every call.
-            habits = Habits(changes=(True,) * len(types))
-            guard = lambda: Watcher(title, subject.bypasses).watching()  # noqa: E731
+                raise _needs_data(title, error, types) from error
+            habits = Habits(changes=(False,) * len(types))  # `_watched` gives it copies.
         if self._stated is None:
             tensors, tree = _flattened(title, returned)
             found = [(each.shape, numpy_type(title, each)) for each in tensors]
@@ -170,7 +150,8 @@ class Wrapped:
         def flat(*tensors: Tensor) -> Sequence[Tensor]:
             return _flattened(title, arguments.call(subject.function, *tensors), tree)[0]
 
-        program = Primal(title, types, results, flat, habits, guard)
+        function = flat if habits.rehearsed else functools.partial(_watched, subject, flat)
+        program = Primal(title, types, results, function, habits)
         return TorchCall.of(program) if results else None, tree
 
     def _stated_type(self, like: Any) -> tuple[Sequence[int], np.dtype]:
@@ -180,6 +161,25 @@ class Wrapped:
                 f" that PyTorch has, not {like!r}"
             )
         return like.shape, like.dtype
+
+
+def _needs_data(title: str, error: Exception, types: Sequence[ArrayType]) -> Error:
+    cause = str(error).partition("\n")[0].rstrip(".")
+    message = (
+        f"{title} failed on tensors that have shapes but no data, with {type(error).__name__}:"
+        f" {cause}. If it needs their values, state its results with result_shape_dtypes="
+    )
+    if any(is_inexact(like) and not like.shape for like in types):
+        message += ". A float argument becomes a tensor: to keep it a float, use functools.partial"
+    return Error(message)
+
+
+def _watched(
+    subject: Subject, flat: Callable[..., Sequence[Tensor]], *tensors: Tensor
+) -> Sequence[Tensor]:
+    """Calls a function of which nothing is known, because it could not be rehearsed."""
+    with Watcher(subject.title, subject.bypasses).watching():
+        return flat(*map(Tensor.clone, tensors))
 
 
 def _flattened(
