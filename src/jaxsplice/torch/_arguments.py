@@ -1,6 +1,7 @@
 """A call's arguments as flat leaves and back, with each dict in the order that the caller gave."""
 
 import collections
+import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,8 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from jaxsplice._core.masks import Mask, inverted, replaced, scattered
+
+_SORTED = dict, collections.defaultdict
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,13 @@ class Arguments:
     arrays: Mask
     others: tuple[object, ...]
 
-    def call(self, function: Callable[..., object], *arrays: object) -> object:
+    def taking_arrays(self, function: Callable[..., object]) -> Callable[..., object]:
+        """The function as one of the arrays alone, which most are already."""
+        if self.tree == jax.tree.structure(((0,) * sum(self.arrays), {})) and not self.others:
+            return function
+        return functools.partial(self._call, function)
+
+    def _call(self, function: Callable[..., object], *arrays: object) -> object:
         leaves: Sequence[object] = arrays
         if self.others:
             leaves = replaced(scattered(self.arrays, arrays), inverted(self.arrays), self.others)
@@ -57,7 +66,7 @@ jax.tree_util.register_pytree_node(_InOrder, lambda node: (node.values, node.key
 
 
 def _is_sorted_by_jax(node: object) -> bool:
-    return type(node) in (dict, collections.defaultdict)
+    return isinstance(node, dict) and type(node) in _SORTED and len(node) > 1
 
 
 def _in_order(tree: object) -> object:

@@ -115,9 +115,10 @@ def det(input: Tensor | None = None, *, A: Tensor | None = None) -> Tensor:
     (matrix,) = (each for each in (input, A) if each is not None)
     if matrix.shape[-1] <= 3:
         return _by_cofactors(matrix)
-    left, _, right = torch.linalg.svd(matrix.detach())
+    left, values, right = torch.linalg.svd(matrix.detach())
     top, bottom = (left.mH @ matrix @ right.mH).tensor_split([-3], -2)
-    large = top[..., :-3]
+    floor = (values[..., :-3] == 0).to(values.dtype) * torch.finfo(values.dtype).tiny ** 0.25
+    large = top[..., :-3] + floor.diag_embed()
     small = bottom[..., -3:] - bottom[..., :-3] @ torch.linalg.solve(large, top[..., -3:])
     sign, logarithm = torch.linalg.slogdet(large)
     return (left @ right).det().sgn() * sign * logarithm.exp() * _by_cofactors(small)
@@ -169,7 +170,7 @@ def embedding(
 
 
 def sinc(input: Tensor) -> Tensor:
-    """A series near 0, where PyTorch's derivatives are a constant or a quotient of small numbers."""
+    """A series near 0, where PyTorch's own second derivative is 0 or NaN."""
     angle = math.pi * input
     near = angle.abs() < 1
     square, far = torch.where(near, angle, 0) ** 2, torch.where(near, 1, angle)
@@ -186,11 +187,14 @@ def triangular_solve(
     transpose: bool = False,
     unitriangular: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """PyTorch's forward mode reads the tangent of the triangle that is not used."""
-    skipped = int(unitriangular)
-    used = A.triu(skipped) if upper else A.tril(-skipped)
-    found = torch.triangular_solve(input, used, upper, transpose, unitriangular)
-    return type(found)((found[0], A.expand_as(found[1]).clone()))
+    if transpose:
+        found = torch.linalg.solve_triangular(
+            A.mT, input, upper=not upper, unitriangular=unitriangular
+        )
+    else:
+        found = torch.linalg.solve_triangular(A, input, upper=upper, unitriangular=unitriangular)
+    coefficients = A.expand(*found.shape[:-2], -1, -1).clone()
+    return torch.return_types.triangular_solve((found, coefficients))
 
 
 def scatter_reduce(

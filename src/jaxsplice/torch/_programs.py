@@ -5,6 +5,7 @@ Each wraps another, so derivatives of any order are PyTorch's own.
 
 import abc
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from jaxsplice.torch._rehearsal import Habits
 from jaxsplice.torch._tensors import TORCH_TYPES
 
 _Tensors = tuple[Tensor, ...]
+_SHAPE_AND_TYPE = operator.attrgetter("shape", "dtype")
 
 
 class Program(abc.ABC):
@@ -62,16 +64,16 @@ class Primal(Program):
 
     def run(self, tensors: Sequence[Tensor], around: Around) -> Sequence[Tensor]:
         habits = self._habits
-        if habits.leaves_graph and around.passes:  # A custom backward may change any.
+        if around.passes and habits.leaves_graph:  # A custom backward may change any.
             tensors = list(map(Tensor.clone, tensors))
-        elif any(changes := habits.changes):
+        elif True in (changes := habits.changes):
             tensors = replaced(tensors, changes, map(Tensor.clone, only(changes, tensors)))
         if around.passes and (around.beyond_gradient or habits.delicate):
             with Differentiating(around, habits.passes):
                 found = self._function(*tensors)
         else:
             found = self._function(*tensors)
-        if [(each.shape, each.dtype) for each in found] == self._wanted:
+        if [*map(_SHAPE_AND_TYPE, found)] == self._wanted:
             return found
         shapes = [tuple(each.shape) for each in found]
         if shapes != (wanted := [like.shape for like in self.results]):

@@ -42,27 +42,33 @@ class Runner:
             traceback.clear_frames(error.__traceback__)
             raise
         finally:
-            if any(each() is not None for each in shared):
-                self._move_kept(shared)
+            for each in shared:
+                if each() is not None:
+                    self._move_kept(shared)
+                    break
 
     def _run(self, views: Sequence[np.ndarray], out: Sequence[np.ndarray], shared: _Shared) -> None:
         tensors = []
         for view in views:
-            shares = view.size and not self._keeps
-            tensors.append(as_tensor(view if shares else view.copy()))
-            if shares:
-                shared.append(weakref.ref(tensors[-1].untyped_storage()))
+            if self._keeps or not view.size:
+                tensor = as_tensor(view.copy())
+            else:
+                tensor = as_tensor(view)
+                shared.append(weakref.ref(tensor.untyped_storage()))
+            tensors.append(tensor)
         found = self.program.run(tensors, _NOTHING)
         if not self._repeats:
             check_repeats(self.program.title, found, self.program.run(tensors, _NOTHING))
             self._repeats = True
-        if any(map(was_written, tensors)):
-            raise Error(
-                "the function changed an argument in place, which it did not do when it was traced,"
-                " so the caller's array may have changed. Have it clone() that argument"
-            )
-        for result, target in zip(found, out, strict=True):
-            if result.dtype == TORCH_TYPES[target.dtype]:
+        for tensor in tensors:
+            if was_written(tensor):
+                raise Error(
+                    "the function changed an argument in place, which it did not do when it was"
+                    " traced, so the caller's array may have changed. Have it clone() that argument"
+                )
+        for i, target in enumerate(out):  # A strict `zip` takes longer than the copy.
+            result = found[i]
+            if result.dtype is TORCH_TYPES[target.dtype]:
                 as_tensor(target).copy_(result.detach() if result.requires_grad else result)
             else:
                 target[...] = convert(as_array(result), target, "a result")

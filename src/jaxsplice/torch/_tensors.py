@@ -30,7 +30,7 @@ def numpy_type(title: str, tensor: Tensor) -> np.dtype:
 
 def as_tensor(array: np.ndarray) -> Tensor:
     """Shares the array's memory."""
-    if array.dtype == _BFLOAT16:
+    if array.dtype.type is ml_dtypes.bfloat16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -123,7 +123,7 @@ class Wrapped:
                 torch.enable_grad(),
                 torch.autocast("cpu", None, False),
             ):
-                understudy = functools.partial(arguments.call, subject.understudy())
+                understudy = arguments.taking_arrays(subject.understudy())
                 returned, habits = rehearse(
                     title, subject.bypasses, understudy, types, settles=not subject.has_understudy
                 )
@@ -138,7 +138,9 @@ class Wrapped:
             found = [(each.shape, numpy_type(title, each)) for each in tensors]
         else:
             stated = (
-                arguments.call(self._stated, *types) if callable(self._stated) else self._stated
+                arguments.taking_arrays(self._stated)(*types)
+                if callable(self._stated)
+                else self._stated
             )
             likes, tree = jax.tree.flatten(stated)
             found = list(map(self._stated_type, likes))
@@ -147,8 +149,13 @@ class Wrapped:
             for shape, dtype in found
         ]
 
+        of_arrays = arguments.taking_arrays(subject.function)
+
         def flat(*tensors: Tensor) -> Sequence[Tensor]:
-            return _flattened(title, arguments.call(subject.function, *tensors), tree)[0]
+            returned = of_arrays(*tensors)
+            return (
+                [returned] if isinstance(returned, Tensor) else _flattened(title, returned, tree)[0]
+            )
 
         function = flat if habits.rehearsed else functools.partial(_watched, subject, flat)
         program = Primal(title, types, results, function, habits)
@@ -185,8 +192,6 @@ def _watched(
 def _flattened(
     title: str, returned: object, known: PyTreeDef | None = None
 ) -> tuple[list[Tensor], PyTreeDef]:
-    if known is not None and isinstance(returned, Tensor):
-        return [returned], known
     plain = jax.tree.map(functools.partial(_as_pytree, title), returned)
     tensors, tree = jax.tree.flatten(plain)
     if known is None or tree == known:
