@@ -3,7 +3,9 @@
 import collections
 import functools
 import pickle
+import random
 import threading
+import time
 
 import cloudpickle
 import jax
@@ -296,6 +298,7 @@ def test_mistakes():
         (lambda: ours({1}, x), "must be hashable"),
         (lambda: ours(jax.random.key(0), x), "cannot be a tensor"),
         (lambda: ours(x, jnp.ones(3)), "failed on tensors"),
+        (lambda: jst.function(torch.layer_norm)(x, (2,), eps=1e-5), "functools.partial"),
         (lambda: jst.function(len)(x), "pytree of tensors"),
         (lambda: jst.function(torch.sin, result_shape_dtypes=[2])(x), "must hold"),
         (lambda: jax.export.export(jax.jit(ours))(W, X[0]), "cannot be exported"),
@@ -424,3 +427,97 @@ def test_a_function_may_close_over_a_result_that_is_on_its_way():
         pending = slow(a)
         assert jst.function(lambda x: x + float(pending))(1.0) == 2
     """)
+
+
+def test_dicts_and_keywords_keep_their_order():
+    def joined(first, **rest):
+        return torch.stack([*first[0]["inner"].values(), first[0]["alone"], *rest.values()])
+
+    inner = collections.defaultdict(list, z=1.0, a=2.0)
+    f = jst.function(joined)
+    assert f([{"inner": inner, "alone": 3.0}], y=4.0, b=5.0).tolist() == [1, 2, 3, 4, 5]
+    assert f([{"inner": inner, "alone": 3.0}], b=5.0, y=4.0).tolist() == [1, 2, 3, 5, 4]
+    ordered = [{"inner": collections.OrderedDict(inner), "alone": 3.0}]
+    assert jax.jit(f)(ordered).tolist() == [1, 2, 3]
+
+
+def counting(kind):
+    state = {"tensor": torch.ones(2), "count": 0}
+
+    def f(x):
+        state["tensor"], state["count"] = state["tensor"] * 2, state["count"] + 1
+        if kind == "filled":
+            filled = state["tensor"].clone()
+            filled[0] = x[0]
+            return filled
+        return state["tensor"] if kind == "returned" else x * state[kind]
+
+    return f
+
+
+@pytest.mark.parametrize(
+    "impure",
+    [
+        *map(counting, ["tensor", "count", "filled", "returned"]),
+        lambda x: x * torch.from_numpy(np.random.rand(2)).float(),
+        lambda x: x * torch.from_numpy(RNG.random(2)).float(),
+        lambda x: x if random.random() < 1 - 1e-9 else -x,
+    ],
+)
+def test_state_outside_pytorch_is_refused(impure):
+    with pytest.raises(js.Error, match="is not pure"):
+        jst.function(impure)(jnp.ones(2))
+
+
+def test_state_is_refused_in_a_function_that_needs_values():
+    x, impure = jnp.ones(2), counting("count")
+    f = jst.function(lambda x: impure(x) if x[0] > 0 else x, result_shape_dtypes=x)
+    with pytest.raises(FAILURE, match="is not pure"):
+        f(x).block_until_ready()
+
+
+def test_a_first_call_that_differs_and_fresh_memory_are_not_state():
+    checked = []
+
+    @jst.function
+    def f(x):
+        if not checked:
+            checked.append(x.isfinite().shape)
+        filled = torch.empty(100)
+        filled[:2] = x
+        return filled[:2] * torch.from_numpy(np.random.default_rng(0).integers(2, 3, 2))
+
+    assert f(jnp.ones(2)).tolist() == [2, 2]
+
+
+def test_another_threads_random_numbers_are_not_the_functions():
+    done = threading.Event()
+
+    def load():
+        while not done.wait(0.001):
+            random.random()
+
+    (loader := threading.Thread(target=load)).start()
+    try:
+        assert jst.function(lambda x: time.sleep(0.05) or x + 1)(1.0) == 2
+    finally:
+        done.set()
+        loader.join()
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        lambda table, i: torch.nn.functional.embedding(i, table.T.T * 2),
+        lambda table, i: torch.nn.functional.one_hot(i.long(), 3),
+        lambda table, i: table.index_fill(0, i.long(), -1),
+    ],
+)
+def test_an_index_stays_in_its_own_item_under_vmap(lookup):
+    f, tables = jax.vmap(jst.function(lookup)), np.arange(6, dtype=np.float32).reshape(2, 3, 1)
+    indices = np.int32([[2], [0]])
+    expected = list(map(lookup, torch.tensor(tables), torch.tensor(indices)))
+    np.testing.assert_array_equal(f(tables, indices), torch.stack(expected))
+    for wrong in ([[4], [0]], [[0], [-4]]):
+        with pytest.raises(FAILURE, match=r"out of (range|bounds)|Class values"):
+            f(tables, np.int32(wrong)).block_until_ready()

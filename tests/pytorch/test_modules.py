@@ -1,6 +1,7 @@
 """PyTorch modules, beside what PyTorch itself computes."""
 
 import copy
+import functools
 import pickle
 
 import cloudpickle
@@ -230,3 +231,17 @@ def test_mistakes():
     ]:
         with pytest.raises(js.Error, match=message):
             call()
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, torch.clone])
+def test_a_step_counter_is_refused(kind):
+    class Stepping(nn.Module):
+        def forward(self, x):
+            self.step = self.step + 1
+            return x * self.step
+
+    module = Stepping()
+    module.step = kind(torch.zeros(()))
+    for call in (jst.function(module), functools.partial(*jst.module(module))):
+        with pytest.raises(js.Error, match="is not pure"):
+            call(X)

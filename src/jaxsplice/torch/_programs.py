@@ -1,6 +1,6 @@
 """A PyTorch function of flat tensors, and what vmap and derivatives make of it.
 
-Each wraps another, so derivatives of any order are PyTorch's own.
+Each wraps another, so derivatives of any order are PyTorch's own, but for those in `_flaws`.
 """
 
 import abc
@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from jaxsplice._core.masks import Mask, inverted, only, parts, replaced
 from jaxsplice._core.types import ArrayType, is_inexact
 from jaxsplice._errors import Error
-from jaxsplice.torch._flaws import check_graph
+from jaxsplice.torch._flaws import check_graph, check_out_of_reach
 from jaxsplice.torch._modes import Around, Differentiating, HeedingNoGrad
 from jaxsplice.torch._rehearsal import Habits
 from jaxsplice.torch._tensors import TORCH_TYPES
@@ -69,6 +69,7 @@ class Primal(Program):
         elif True in (changes := habits.changes):
             tensors = replaced(tensors, changes, map(Tensor.clone, only(changes, tensors)))
         if around.passes and (around.beyond_gradient or habits.delicate):
+            check_out_of_reach(habits.out_of_reach, around.passes + habits.passes, around.forward)
             with Differentiating(around, habits.passes):
                 found = self._function(*tensors)
         else:

@@ -16,7 +16,7 @@ from torch import Tensor
 from jaxsplice._core.masks import Mask
 from jaxsplice._core.types import ArrayType
 from jaxsplice.torch._autograd import MAKE_DUAL, READS_GRAD_FN, READS_REQUIRES_GRAD
-from jaxsplice.torch._flaws import has_wrong_gradient
+from jaxsplice.torch._flaws import has_wrong_gradient, is_out_of_reach
 from jaxsplice.torch._modes import BACKWARD_PASSES
 from jaxsplice.torch._tensors import TORCH_TYPES
 from jaxsplice.torch._watcher import (
@@ -41,6 +41,7 @@ class Habits:
     delicate: bool = True  # It takes derivatives itself, or PyTorch's gradient of it may be wrong.
     passes: int = 0  # How many backward passes it was seen to make.
     unmappable: frozenset[int] = frozenset()  # The arguments that `torch.vmap` would get wrong.
+    out_of_reach: frozenset[str] = frozenset()  # Operators with flaws, which no mode can replace.
     rehearsed: bool = False
 
 
@@ -130,12 +131,15 @@ class _Rehearsal(Watcher):
         # For each storage, the arguments that it was computed from.
         self._sources = weakref.WeakKeyDictionary[torch.UntypedStorage, frozenset[int]]()
         self._unmappable = frozenset[int]()
+        self._out_of_reach = set[str]()
         self._script: list[object] = []
+        self._checksums = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[object, int]]()
         self._asks_of_graph = self._leaves_graph = self._delicate = False
         self._passes = 0
 
     def take(self, function: Callable[..., object], types: Sequence[ArrayType]) -> _Take:
         self._left.update(self._own)
+        self._checksums.clear()
         self._own, self._script, self._passes = weakref.WeakSet(), [], 0
         with self._fake:
             tensors = [torch.empty(like.shape, dtype=TORCH_TYPES[like.dtype]) for like in types]
@@ -151,9 +155,10 @@ class _Rehearsal(Watcher):
             changes=tuple(each in self._unknown for each in storages),
             asks_of_graph=self._asks_of_graph,
             leaves_graph=self._leaves_graph,
-            delicate=self._passes > 0 or self._delicate,
+            delicate=self._passes > 0 or self._delicate or bool(self._out_of_reach),
             passes=self._passes,
             unmappable=self._unmappable,
+            out_of_reach=frozenset(self._out_of_reach),
             rehearsed=True,
         )
         return _Take(returned, habits, self._script, seconds)
@@ -205,6 +210,8 @@ class _Rehearsal(Watcher):
         # A write hides the whole of a storage from then on, and not only the part that it fills.
         hidden = [_bytes_of(each) for each in operation.written if not self._has_no_data(each)]
         self._script.append((operation.name, self._described([*arguments.values(), *hidden])))
+        if is_out_of_reach(operation, self._caller):
+            self._out_of_reach.add(operation.name)
         if operation.name == "aten::embedding":
             # `torch.vmap` joins the tables of a batch into one, and counts indices over all of it.
             counted = [arguments["indices"]] if arguments["scale_grad_by_freq"] else []
@@ -224,9 +231,19 @@ class _Rehearsal(Watcher):
             return value.dtype, self._sources_of(storages)
         if value.is_meta or value.layout != torch.strided or value.is_quantized:
             return value.dtype
-        dense = value.detach().resolve_conj().resolve_neg().contiguous()
-        elements = dense.as_strided([dense.numel()], [1]).view(torch.uint8)
-        return value.dtype, value.shape, zlib.crc32(elements.numpy(force=True).data)
+        # A weight may be read at each step of a loop, and only the call's own tensors can change.
+        known = {} if storages[0] in self._own else self._checksums.setdefault(storages[0], {})
+        view = value.dtype, value.shape, value.stride(), value.storage_offset()
+        if view not in known:
+            known[view] = _checksum(value)
+        return value.dtype, value.shape, known[view]
+
+
+def _checksum(tensor: Tensor) -> int:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32(
+        dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy(force=True).data
+    )
 
 
 def _bytes_of(storage: torch.UntypedStorage) -> Tensor:

@@ -50,15 +50,22 @@ def dataless_mode() -> FakeTensorMode:
 class Noticing(TorchFunctionMode):
     """Shows each function and attribute of tensors, as some of them reach no operator."""
 
-    def __init__(self, notice: Callable[[Callable[..., object], Sequence[Any]], None]) -> None:
+    def __init__(
+        self,
+        notice: Callable[[Callable[..., object], Sequence[Any]], None],
+        returned: Callable[[], None] = lambda: None,
+    ) -> None:
         super().__init__()
-        self._notice = notice
+        self._notice, self._returned = notice, returned
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[object] = (), kwargs: Any = None
     ) -> object:
         self._notice(func, args)
-        return func(*args, **(kwargs or {}))
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            self._returned()
 
 
 class Watcher(TorchDispatchMode):
@@ -68,15 +75,20 @@ class Watcher(TorchDispatchMode):
         super().__init__()
         self._title, self._bypasses = title, bypasses
         self._own = weakref.WeakSet[torch.UntypedStorage]()  # The memory that the call may write.
+        self._caller: Callable[..., object] | None = None  # TorchScript's operators have none.
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with self, Noticing(self._notice):
+        with self, Noticing(self._notice, self._returned):
             yield
 
     def _notice(self, method: Callable[..., object], args: Sequence[Any]) -> None:
+        self._caller = method
         if method == _SETS_DATA:
             self._check_own(storages_in(args[:1]), "an assignment to .data")
+
+    def _returned(self) -> None:
+        self._caller = None
 
     def _check_own(self, written: Sequence[torch.UntypedStorage], writer: object) -> None:
         if not all(each in self._own for each in written):
