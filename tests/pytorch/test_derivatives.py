@@ -60,6 +60,8 @@ CASES = {
     "eigh": (lambda d: torch.linalg.eigh(A @ A.T + d + d.T)[1] ** 2, "rf"),
     "cholesky_inverse": (lambda d: torch.cholesky_inverse((A + 3 * EYE + d).tril()), "f fr"),
     "triangular_solve": (lambda d: torch.triangular_solve(A, 3 * EYE + A + d)[0], "f fr"),
+    "scatter_reduce": (lambda d: A.scatter_reduce(0, ROWS[:1], A + d, "prod"), "r"),
+    "scatter_reduce_": (lambda d: (A + d).scatter_reduce_(0, ROWS[:3], d, "mean"), "r f"),
     "logcumsumexp": (lambda d: (A + d).logcumsumexp(0), "rrr"),
     "sinc": (lambda d: (d + EYE / 2).sinc(), "fr"),
 }

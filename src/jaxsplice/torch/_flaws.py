@@ -40,8 +40,12 @@ _FLAWS = [  # The first that shows is taken.
     _Flaw(_spellings("sinc"), _formulas.sinc, 2),
     _Flaw(_spellings("cholesky_inverse"), _formulas.cholesky_inverse, forward=True),
     _Flaw(_spellings("triangular_solve"), _formulas.triangular_solve, forward=True),
-    _Flaw(_spellings("scatter_reduce"), _formulas.scatter_reduce, forward=True),
-    _Flaw([Tensor.scatter_reduce_], _formulas.scatter_reduce_, forward=True),
+    _Flaw(_spellings("scatter_reduce"), _formulas.scatter_reduce_forward, forward=True),
+    _Flaw(_spellings("scatter_reduce"), _formulas.scatter_reduce, 1),
+    _Flaw(
+        [Tensor.scatter_reduce_], _formulas.in_place(_formulas.scatter_reduce_forward), forward=True
+    ),
+    _Flaw([Tensor.scatter_reduce_], _formulas.in_place(_formulas.scatter_reduce), 1),
     _Flaw([functional.embedding], _formulas.embedding, 2, forward=True),
 ]
 _BY_FUNCTION = {

@@ -5,7 +5,7 @@ passes take it for a constant. Each formula has the parameter names of the funct
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -200,15 +200,20 @@ def triangular_solve(
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
+    """PyTorch's gradient assumes that every element of `src` has an index."""
+    used = src[tuple(map(slice, index.shape))] if src.ndim == index.ndim else src
+    return torch.scatter_reduce(input, dim, index, used, reduce, include_self=include_self)
+
+
+def scatter_reduce_forward(
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
     if reduce == "prod":
         raise Error(
             "PyTorch's forward mode is wrong for scatter_reduce with 'prod'. Use jax.jacrev"
         )
-    return torch.scatter_reduce(input, dim, index, src, reduce, include_self=include_self)
+    return scatter_reduce(input, dim, index, src, reduce, include_self=include_self)
 
 
-def scatter_reduce_(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
-) -> Tensor:
-    found = scatter_reduce(input.clone(), dim, index, src, reduce, include_self=include_self)
-    return input.copy_(found)
+def in_place(formula: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda input, *args, **kwargs: input.copy_(formula(input.clone(), *args, **kwargs))
