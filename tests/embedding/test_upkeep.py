@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from support import run_python
 
+import jaxsplice as js
 from jaxsplice import embedding
 
 SHARDED = pytest.param(True, marks=pytest.mark.several_devices)
@@ -43,6 +44,15 @@ def test_export_since_and_expire(sharded, tmp_path):
         for age, kept in ((3, [1, 2, 3, 4, 5, 6]), (2, [2, 5, 6]), (1, [5, 6]), (0, [])):
             each.expire(older_than=age)
             assert keys(each) == kept
+
+
+@pytest.mark.parametrize("sharded", [False, SHARDED])
+def test_a_mark_from_a_jitted_step_misses_no_later_insert(sharded):
+    table = new_table(sharded)
+    mark = js.jit(embedding.Table.steps)(table)
+    table.insert([1, 2], ONES)
+    assert table.steps() == mark
+    assert keys(table, since=mark) == [1, 2]
 
 
 def test_rows_that_are_not_finite_are_counted(tmp_path):

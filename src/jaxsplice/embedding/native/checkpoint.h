@@ -112,7 +112,7 @@ inline void restore_counters(Table& table, Ids words) {
   table.steps = counters[0], table.clock = counters[1];
   table.pending.ids = counters[2], table.pending.passes = counters[3];
   table.evictions = table.shard.index ? 0 : counters[4];
-  table.marked = true;  // The process that saved it may have handed out this count of steps.
+  table.first_read = 0;  // The process that saved it may have handed out this count of steps.
 }
 
 inline void restore_rows(Table& table, Ids ids, Ids written, js::In<uint32_t, 3> ranks, Rows rows,

@@ -8,6 +8,8 @@ namespace embedding {
 inline void size(const Table& table, int32_t& count) { count = table.store.size(); }
 
 inline void step_count(const Table& table, int32_t& count) {
+  uint64_t unread = Table::kUnread;
+  table.first_read.compare_exchange_strong(unread, table.clock);
   count = std::min<uint64_t>(table.steps, INT32_MAX);
 }
 

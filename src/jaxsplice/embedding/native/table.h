@@ -54,8 +54,10 @@ struct Table {
   uint64_t steps = 0, clock = 0, evictions = 0;  // `clock` counts written ids, on all shards.
   uint64_t newest = 0;    // The time of the last key that the last write added here, or 0.
   uint32_t changes = 0;   // Differs after any write to the rows.
-  bool marked = false;    // Whether `mark` was called since the last step.
-  bool inserted = false;  // Likewise for `insert`.
+  bool inserted = false;  // Whether `insert` was called since the last step or `mark`.
+  // The clock when the present count of steps was first read, under jit or not.
+  static constexpr uint64_t kUnread = UINT64_MAX;
+  mutable std::atomic<uint64_t> first_read{kUnread};
 
   size_t bytes() const {
     return store.bytes() + admission.waiting.bytes() + victims.bytes() + pending.bytes() +
@@ -153,13 +155,14 @@ struct Table {
     ++changes;
   }
 
-  // Called when the user reads the count of steps. Rows inserted so far are then not newer than
-  // that count, unless it was read before, and may be kept as a mark of that earlier time.
+  // Called after an eager read of the count of steps. Rows inserted so far are then not newer than
+  // that count, unless it was read before them, and may be kept as a mark of that earlier time.
   void mark() {
-    for (size_t slot = 0; inserted && !marked && slot < store.size(); ++slot) {
+    if (!inserted || first_read != clock) return;
+    for (size_t slot = 0; slot < store.size(); ++slot) {
       if (store.stamps[slot].written > 2 * steps) store.stamps[slot].written = 2 * steps;
     }
-    marked = true;
+    inserted = false;
   }
 
   // Makes room for `more` keys beyond the resident ones.
@@ -283,7 +286,8 @@ struct Table {
   }
 
   Optimizer::Step next_step(Rate rate, float scale) {
-    marked = inserted = false;
+    inserted = false;
+    first_read.store(kUnread, std::memory_order_relaxed);
     appetite.end_step();
     return optimizer.step(rate.scheduled ? rate.value : optimizer.learning_rate, scale, ++steps);
   }
