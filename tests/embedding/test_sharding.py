@@ -173,6 +173,40 @@ def test_use_inside_shard_map_is_refused():
 
 
 @pytest.mark.several_devices
+def test_a_learning_rate_for_each_lane_is_refused_before_any_write():
+    table = embedding.Table(3, mesh=line(2))
+    with pytest.raises(js.Error, match="'learning_rate' cannot differ"):
+        jax.vmap(lambda rate: table.apply_gradients([1], [[1, 1, 1]], learning_rate=rate))(
+            jnp.array([1.0, 2.0])
+        )
+    assert table.size() == 0
+
+
+@pytest.mark.several_devices
+def test_eager_upkeep_works_under_another_mesh(tmp_path):
+    with jax.set_mesh(line(4, AxisType.Explicit)):
+        table = embedding.Table(3, mesh=line(2))
+        table.insert([7], [[1, 2, 3]])
+        table.zero_grad()
+        table.expire(older_than=1)
+        table.save(tmp_path)
+        loaded = embedding.Table.load(tmp_path, mesh=line(2))
+        np.testing.assert_equal(loaded.export(since=loaded.steps()), ([7], [[1, 2, 3]]))
+        assert jax.sharding.get_mesh() == line(4, AxisType.Explicit)
+
+
+@pytest.mark.parametrize("kind", ["single", "sharded", "frozen"])
+@pytest.mark.several_devices
+def test_reads_need_no_rank_promotion(kind):
+    table = embedding.Table(3, mesh=line(2) if kind == "sharded" else None)
+    with jax.numpy_rank_promotion("raise"):
+        table.insert([7], [[1, 2, 3]])
+        reader = table.freeze() if kind == "frozen" else table
+        means = reader.lookup([[7, 8], [7, 7]], pool="mean", default=1.0)
+    assert means.tolist() == [[1, 1.5, 2], [1, 2, 3]]
+
+
+@pytest.mark.several_devices
 def test_a_sharded_step_repeats_exactly():
     mesh, (ids, target) = line(4), batch(2)
     inputs = jax.device_put((embedding.keys(ids), target), NamedSharding(mesh, P("x")))

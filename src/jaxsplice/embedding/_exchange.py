@@ -73,7 +73,7 @@ class Exchange:
             return state
 
         def one_round(number: jax.Array, state: _T) -> _T:
-            turns = number * room + jax.lax.iota(np.int32, room)
+            turns = number * room + jax.lax.iota(np.int32, room)[None]
             at = (jnp.cumsum(counts, dtype=np.int32) - counts)[:, None] + turns
             entries = jnp.where((turns < counts[:, None])[..., None], self._entries[at], _NOTHING)
             turn = self._turns - number * room

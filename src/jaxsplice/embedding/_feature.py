@@ -95,7 +95,8 @@ def normalised(feature: Feature, sums: jax.Array) -> jax.Array:
     """Turns each bag's weighted sum into its mean or its sqrtn, which is zero for an empty bag."""
     if feature.pool in (None, "sum"):
         return sums
-    total = _total_weight(feature, squared=feature.pool == "sqrtn")[..., None]
+    total = _total_weight(feature, squared=feature.pool == "sqrtn")
+    total = jnp.expand_dims(total, range(total.ndim, sums.ndim))
     divisor = jnp.where(total == 0, 1, total)
     return jnp.where(total == 0, 0, sums / (divisor if feature.pool == "mean" else divisor**0.5))
 

@@ -105,6 +105,7 @@ def _weighted_rows(frozen: Frozen, read: Feature) -> jax.Array:
     """A row for each id. That of padding is zero, even if the key's own is not finite."""
     ids = Keys(read.words[..., 0], read.words[..., 1])
     unseen = jnp.zeros(read.dim, np.float32) if read.default is None else read.default
+    unseen = jnp.expand_dims(unseen, range(ids.low.ndim))
     if frozen.keys.shape[0] == 0:
         rows = jnp.zeros_like(ids.low, np.float32)[..., None] + unseen
     else:

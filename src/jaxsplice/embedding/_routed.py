@@ -2,11 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 import jaxsplice as js
@@ -16,7 +17,7 @@ from jaxsplice.embedding._group import Change, Rate, Step, stacked
 from jaxsplice.embedding._layout import typed_like
 from jaxsplice.embedding._library import Handle, library
 from jaxsplice.embedding._parts import Division
-from jaxsplice.embedding._shards import Split
+from jaxsplice.embedding._shards import Split, under_own_mesh
 from jaxsplice.embedding._types import HostOrDeviceArray
 
 _T = TypeVar("_T")
@@ -28,6 +29,10 @@ class Routed:
     """The tables of a call that share a mesh and an axis. Its methods are those of `Direct`."""
 
     tables: tuple[Split, ...]
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.tables[0].mesh
 
     @js.jit
     def read(self, features: Sequence[Feature], lanes: HostOrDeviceArray) -> list[jax.Array]:
@@ -87,17 +92,21 @@ class Routed:
         found = self._run(body, (feature,), tuple(specs), division.ids_spec)
         return typed_like(found, words, found.ndim)
 
+    @under_own_mesh
     @js.jit(static_argnums=1)
     def write(
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
     ) -> None:
         rows = np.zeros((*words.shape[:-1], 0), np.float32) if rows is None else rows
+        rate = dataclasses.replace(rate, value=_same_in_every_lane(rate.value))
         self._write(change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
 
+    @under_own_mesh
     @js.jit
     def prepare_step(self, step: Step) -> None:
         self._run(lambda own, skip: own._first.prepare_step(own._handles, skip), (step.skip,))
 
+    @under_own_mesh
     @js.jit
     def step(self, step: Step) -> None:
         def body(own: Routed, step: Step) -> None:
@@ -108,6 +117,7 @@ class Routed:
 
         self._run(body, (step,))
 
+    @under_own_mesh
     @js.jit
     def zero_grad(self) -> None:
         self._run(lambda own: own._first.zero_grad(own._handles), ())
@@ -197,7 +207,7 @@ class Routed:
         for index, each in enumerate(features):
             if each.default is not None:
                 unseen = ~found & (requests[:, FEATURE] == index)
-                rows = jnp.where(unseen[:, None], each.default, rows)
+                rows = jnp.where(unseen[:, None], each.default[None], rows)
         return exchange.swap(rows)
 
     def _send(
@@ -228,6 +238,20 @@ def norm_of(norms: jax.Array) -> jax.Array:
     largest = norms.max()
     unit = jnp.where(jnp.isfinite(largest) & (largest > 0), largest, 1)
     return unit * jnp.sqrt(jnp.square(norms / unit).sum())
+
+
+@jax.custom_batching.custom_vmap
+def _same_in_every_lane(rate: jax.Array) -> jax.Array:
+    """Refuses a rate that vmap batches, as the ids of all lanes go in one inbox and one step."""
+    return rate
+
+
+@_same_in_every_lane.def_vmap
+def _(size: int, batched: Sequence[bool], rate: jax.Array) -> NoReturn:
+    raise js.Error(
+        "Table.apply_gradients: a sharded table makes one step for all lanes of a vmap, so "
+        "'learning_rate' cannot differ between them; for a step each, use jax.lax.map"
+    )
 
 
 def _by_width(features: Sequence[Feature]) -> Iterator[list[int]]:

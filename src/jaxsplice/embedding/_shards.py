@@ -1,10 +1,11 @@
 """The C++ objects behind a table: one, or one for each shard, behind the same calls."""
 
+import contextlib
 import dataclasses
 import functools
 import json
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 import jax
 import numpy as np
@@ -19,6 +20,8 @@ from jaxsplice.embedding._settings import Settings
 from jaxsplice.embedding._types import HostOrDeviceArray
 
 _T = TypeVar("_T")
+_Meshed = TypeVar("_Meshed", bound="_HasMesh")
+_Rest = ParamSpec("_Rest")
 _MESSAGE_BYTES = 256  # The room for the JSON of one message in `exchange`.
 # The methods whose results a user's program may compute with, on any device.
 _TRACED = ("size", "step_count", "version", "every_lane")
@@ -146,6 +149,28 @@ def create(settings: Settings, mesh: Mesh | None, axis: str | None) -> Shards:
     return shards
 
 
+class _HasMesh(Protocol):
+    @property
+    def mesh(self) -> Mesh: ...
+
+
+def under_own_mesh(
+    function: Callable[Concatenate[_Meshed, _Rest], _T],
+) -> Callable[Concatenate[_Meshed, _Rest], _T]:
+    """Makes an eager call run under its first argument's mesh, whichever one the caller has set."""
+
+    @functools.wraps(function)
+    def call(owner: _Meshed, /, *arguments: _Rest.args, **keywords: _Rest.kwargs) -> _T:
+        with contextlib.ExitStack() as stack:
+            if not jax.sharding.get_abstract_mesh().empty:
+                # Under a transformation JAX refuses, and the mesh stays that of the whole program.
+                with contextlib.suppress(ValueError):
+                    stack.enter_context(jax.set_mesh(owner.mesh))
+            return function(owner, *arguments, **keywords)
+
+    return call
+
+
 def _identity(x: jax.Array) -> jax.Array:
     return x
 
@@ -154,6 +179,7 @@ def _item(stacked: jax.Array, index: int) -> HostOrDeviceArray:
     return stacked[index] if isinstance(stacked, jax.core.Tracer) else np.asarray(stacked)[index]
 
 
+@under_own_mesh
 @js.jit
 def _number(shards: Split) -> None:
     """Tells each shard its index and the count, which decide the keys that it owns."""
@@ -161,6 +187,7 @@ def _number(shards: Split) -> None:
     shards.run(lambda shard: shard.become_shard(jax.lax.axis_index(axis), count), ())
 
 
+@under_own_mesh
 @js.jit
 def _save(shards: Split, paths: ArrayLike) -> jax.Array:
     others = tuple(name for name in shards.mesh.axis_names if name != shards.axis)
@@ -173,6 +200,7 @@ def _save(shards: Split, paths: ArrayLike) -> jax.Array:
     return shards.run(body, (paths,), P())
 
 
+@under_own_mesh
 @functools.partial(js.jit, static_argnums=(1, 2))
 def _each(
     shards: Split, method: str, statics: tuple[tuple[str, int], ...], arrays: tuple[ArrayLike, ...]
