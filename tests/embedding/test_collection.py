@@ -356,3 +356,12 @@ def test_a_feature_that_is_left_out_or_unused_gets_no_gradient():
 def test_mistakes_are_named(call, message):
     with pytest.raises(js.Error, match=message):
         call(embedding.Collection({"a": new_table(3)}))
+
+
+@pytest.mark.parametrize("size", [1e-25, 1e20])
+def test_sqrtn_takes_weights_whose_squares_do_not_fit(size):
+    table = embedding.Table(1)
+    table.insert([1, 2], [[1], [2]])
+    weights = np.float32([3, 4]) * size
+    for ids in [1, 2], embedding.Bags([1, 2], [0, 2]):
+        np.testing.assert_allclose(table.lookup(ids, pool="sqrtn", weights=weights), 2.2, rtol=1e-6)

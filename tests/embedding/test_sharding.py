@@ -173,13 +173,23 @@ def test_use_inside_shard_map_is_refused():
 
 
 @pytest.mark.several_devices
-def test_a_learning_rate_for_each_lane_is_refused_before_any_write():
-    table = embedding.Table(3, mesh=line(2))
-    with pytest.raises(js.Error, match="'learning_rate' cannot differ"):
-        jax.vmap(lambda rate: table.apply_gradients([1], [[1, 1, 1]], learning_rate=rate))(
-            jnp.array([1.0, 2.0])
-        )
-    assert table.size() == 0
+def test_lanes_step_as_in_one_table_whether_or_not_their_rates_differ():
+    def trained(mesh):
+        table = embedding.Table(3, optimizer=embedding.Adam(0.1), key_dtype="int32", mesh=mesh)
+
+        def step(ids, rate):
+            table.apply_gradients(ids, jnp.ones((2, 3)) * ids[:, None], learning_rate=rate)
+
+        ids, rates = jnp.array([[1, 2], [2, 3]]), jnp.array([1.0, 2.0])
+        jax.vmap(jax.jit(step))(ids, rates)
+        jax.vmap(step, (0, None))(ids, rates[0])
+        jax.vmap(lambda _: step(ids[0], rates[0]))(rates)
+        jax.vmap(jax.vmap(step, (0, None)), (None, 0))(ids, rates)
+        return table.steps(), table.export()[1]
+
+    (steps, rows), (expected_steps, expected) = trained(line(2)), trained(None)
+    assert steps == expected_steps
+    np.testing.assert_allclose(rows, expected, rtol=1e-6)
 
 
 @pytest.mark.several_devices

@@ -95,20 +95,36 @@ def normalised(feature: Feature, sums: jax.Array) -> jax.Array:
     """Turns each bag's weighted sum into its mean or its sqrtn, which is zero for an empty bag."""
     if feature.pool in (None, "sum"):
         return sums
-    total = _total_weight(feature, squared=feature.pool == "sqrtn")
+    total = _divisor(feature)
     total = jnp.expand_dims(total, range(total.ndim, sums.ndim))
-    divisor = jnp.where(total == 0, 1, total)
-    return jnp.where(total == 0, 0, sums / (divisor if feature.pool == "mean" else divisor**0.5))
+    return jnp.where(total == 0, 0, sums / jnp.where(total == 0, 1, total))
 
 
-def _total_weight(feature: Feature, squared: bool) -> jax.Array:
+def _divisor(feature: Feature) -> jax.Array:
+    """For each bag, the sum of its weights, or for sqrtn their norm."""
     if feature.weights is None:
         length = feature.words.shape[-2] if feature.offsets is None else jnp.diff(feature.offsets)
-        return jnp.asarray(length, np.float32)
-    weights = jnp.square(feature.weights) if squared else jnp.asarray(feature.weights)
+        count = jnp.asarray(length, np.float32)
+        return count if feature.pool == "mean" else count**0.5
+    weights = jnp.asarray(feature.weights)
+    if feature.pool == "mean":
+        return _summed(feature, weights)
+    # In this unit, no square that matters overflows or underflows.
+    unit = jax.lax.stop_gradient(_summed(feature, abs(weights)))
+    unit = jnp.where(unit == 0, 1, unit)
     if feature.offsets is None:
-        return weights.sum(axis=-1)
-    return jax.ops.segment_sum(whole(weights), feature.bag_of_each_id(), feature.bags)
+        relative = weights / unit[..., None]
+    else:
+        relative = jnp.asarray(whole(weights)) / jnp.append(unit, 1)[feature.bag_of_each_id()]
+    squares = _summed(feature, jnp.square(relative))
+    return jnp.where(squares == 0, 0, unit * jnp.where(squares == 0, 1, squares) ** 0.5)
+
+
+def _summed(feature: Feature, values: jax.Array) -> jax.Array:
+    """One value for each id, added up for each bag."""
+    if feature.offsets is None:
+        return values.sum(axis=-1)
+    return jax.ops.segment_sum(whole(values), feature.bag_of_each_id(), feature.bags)
 
 
 def _broadcast(

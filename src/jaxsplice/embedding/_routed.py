@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -98,8 +98,17 @@ class Routed:
         self, change: Change, words: HostOrDeviceArray, rows: HostOrDeviceArray | None, rate: Rate
     ) -> None:
         rows = np.zeros((*words.shape[:-1], 0), np.float32) if rows is None else rows
-        rate = dataclasses.replace(rate, value=_same_in_every_lane(rate.value))
-        self._write(change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
+
+        def write(
+            own: Routed, words: HostOrDeviceArray, rows: HostOrDeviceArray, rate: Rate
+        ) -> None:
+            own._write(change, [Feature(words, dim=rows.shape[-1])], [rows], rate)
+
+        if change is not Change.APPLY_GRADIENTS:
+            return write(self, words, rows, rate)
+        # A custom rule misses a vmap that batches nothing, and that one must count each lane too.
+        lanes = self.tables[0].each("every_lane", np.uint32(0))[0]
+        return _once_for_each_rate(write)(self, words | lanes, rows, rate)
 
     @under_own_mesh
     @js.jit
@@ -240,18 +249,24 @@ def norm_of(norms: jax.Array) -> jax.Array:
     return unit * jnp.sqrt(jnp.square(norms / unit).sum())
 
 
-@jax.custom_batching.custom_vmap
-def _same_in_every_lane(rate: jax.Array) -> jax.Array:
-    """Refuses a rate that vmap batches, as the ids of all lanes go in one inbox and one step."""
-    return rate
+def _once_for_each_rate(write: Callable[..., None]) -> Callable[..., None]:
+    """The lanes of a vmap fill one inbox for one step. If their rates differ, they take turns."""
+    wrapped = jax.custom_batching.custom_vmap(write)
 
+    @wrapped.def_vmap
+    def _(size: int, batched: Sequence[object], *arguments: object) -> tuple[None, None]:
+        if any(jax.tree.leaves(batched[-1])):
 
-@_same_in_every_lane.def_vmap
-def _(size: int, batched: Sequence[bool], rate: jax.Array) -> NoReturn:
-    raise js.Error(
-        "Table.apply_gradients: a sharded table makes one step for all lanes of a vmap, so "
-        "'learning_rate' cannot differ between them; for a step each, use jax.lax.map"
-    )
+            def lane(i: jax.Array) -> None:
+                wrapped(*jax.tree.map(lambda has, x: x[i] if has else x, [*batched], [*arguments]))
+
+            jax.lax.map(lane, jnp.arange(size))
+        else:
+            axes = jax.tree.map(lambda has: 0 if has else None, tuple(batched))
+            _once_for_each_rate(jax.vmap(write, axes))(*arguments)
+        return None, None
+
+    return wrapped
 
 
 def _by_width(features: Sequence[Feature]) -> Iterator[list[int]]:
