@@ -7,7 +7,6 @@
 #pragma once
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -30,11 +29,12 @@ class Appetite {
   void read([[maybe_unused]] void* rows, size_t bytes) {
     reach(bytes);
 #ifdef MADV_HUGEPAGE
-    // No setting recycles a block larger than a thread's heap, but large pages fault seldom. The
-    // range is rounded outwards, so that those of neighbouring results join up.
+    // No setting always recycles a block that nearly fills a thread's heap, but large pages fault
+    // seldom. The range is rounded outwards, as only a whole one can be advised before it is used.
     if (total_ < kThreadHeap / 2 || bytes < 1 << 18) return;
-    const uintptr_t address = uintptr_t(rows), begin = address & -uintptr_t(getpagesize());
-    madvise(reinterpret_cast<void*>(begin), address + bytes - begin, MADV_HUGEPAGE);
+    const uintptr_t address = uintptr_t(rows), begin = address & -kLargePage;
+    const uintptr_t end = (address + bytes + kLargePage - 1) & -kLargePage;
+    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
   }
   void accumulate(size_t bytes) { reach(in_step_ += bytes); }
@@ -43,6 +43,7 @@ class Appetite {
  private:
   // The heap of one thread. It is unmapped once empty, unless the padding is as large.
   static constexpr size_t kThreadHeap = 1 << 26;
+  static constexpr uintptr_t kLargePage = 1 << 21;
 
   void reach(size_t bytes) {
     for (size_t most = most_; most < bytes;) {
