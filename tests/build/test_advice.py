@@ -6,6 +6,7 @@ code, that very text is run.
 
 import ast
 import ctypes
+import functools
 import pathlib
 import pickle
 import shutil
@@ -448,5 +449,8 @@ def test_checkpoints():
         np.full(3, len(stem), "<f4").tofile(f"{stem}-values")
     name = advice(r"holds \['(\w+)'.*as name=", lambda: embedding.Table.from_tfra(".", 2), error)
     dim = advice(r"have (dim=\d+)", lambda: embedding.Table.from_tfra(".", 2, name=name), error)
-    found = embedding.Table.from_tfra(".", name=name, **keywords(dim))
+    read = functools.partial(embedding.Table.from_tfra, ".", name=name, **keywords(dim))
+    found = read(
+        **keywords(advice(r'sizes fit (saved_keys="int64", saved_rows="\w+")', read, error))
+    )
     assert found.lookup([7]).tolist() == [[12] * 3]
