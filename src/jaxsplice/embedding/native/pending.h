@@ -71,14 +71,14 @@ struct Pending {
     for (int part = 0; part < parts; ++part) starts[part + 1] = starts[part] + found[part].size;
     begin_write(starts[parts], write);
     for (int part = 0; part < parts; ++part) {
-      place(found[part].touches, found[part].size, &places_[starts[part]]);
+      place(found[part].touches, found[part].size, places_.data() + starts[part]);
       fresh[part + 1] = size;
     }
     ids += write.span;
     context.parallel_for(parts, 1, [&](int64_t part) {
       const Gradients gradients = write.rows;
       const Distinct own = found[part];
-      const uint32_t* places = &places_[starts[part]];
+      const uint32_t* places = places_.data() + starts[part];
       float* const first = sums.data();
       // Adding to -0 changes no bit.
       std::fill(first + fresh[part] * dim, first + fresh[part + 1] * dim, -0.0f);
