@@ -1,4 +1,4 @@
-"""Calls on unsharded tables. Each is one method of the first table, which reaches the others."""
+"""Calls on unsharded tables. Each is one method of the C++ table."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsplice.embedding._feature import Feature
-from jaxsplice.embedding._group import Change, Rate, Step, stacked
+from jaxsplice.embedding._group import Change, Rate, Step, Together
 from jaxsplice.embedding._layout import gathered, sharded_like, whole
-from jaxsplice.embedding._library import Handle
 from jaxsplice.embedding._shards import Unsharded
 from jaxsplice.embedding._signatures import PLACES
 from jaxsplice.embedding._types import HostOrDeviceArray
@@ -22,7 +21,7 @@ _SPARE = Feature(_NO_WORDS)  # Fills a signature's places that have no feature.
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Direct:
+class Direct(Together):
     """The unsharded tables of a call. A feature's `table` is an index into them."""
 
     tables: tuple[Unsharded, ...]
@@ -97,14 +96,6 @@ class Direct:
 
     def gradient_norm(self) -> jax.Array:
         return self._first.gradient_norm(self._handles)
-
-    @property
-    def _first(self) -> Handle:
-        return self.tables[0].handle
-
-    @property
-    def _handles(self) -> HostOrDeviceArray:
-        return stacked([table.handle for table in self.tables])
 
 
 def _calls(features: Sequence[Feature]) -> Iterator[slice]:

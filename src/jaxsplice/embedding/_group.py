@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxsplice.embedding._library import Handle
+from jaxsplice.embedding._shards import Shards
 from jaxsplice.embedding._types import HostOrDeviceArray
 
 
@@ -40,9 +41,23 @@ class Step:
     skip: HostOrDeviceArray
 
 
-def stacked(handles: Sequence[Handle]) -> HostOrDeviceArray:
-    """The argument by which a method of the first table reaches them all."""
-    if len(handles) == 1:
-        return np.zeros((0, 4), np.uint32)
-    leaves = jax.tree.leaves(handles)
-    return np.stack(leaves) if all(type(x) is np.ndarray for x in leaves) else jnp.stack(leaves)
+class Together:
+    """Tables that one call serves. It is a method of the first, which reaches the others."""
+
+    tables: Sequence[Shards]
+
+    def every_lane(self) -> jax.Array:
+        """A zero that every enclosing vmap batches."""
+        return self.tables[0].each("every_lane", np.zeros((), np.uint32))[0]
+
+    @property
+    def _first(self) -> Handle:
+        return self.tables[0].handle
+
+    @property
+    def _handles(self) -> HostOrDeviceArray:
+        """The argument by which a method of the first table reaches them all."""
+        if len(self.tables) == 1:
+            return np.zeros((0, 4), np.uint32)
+        leaves = jax.tree.leaves([table.handle for table in self.tables])
+        return np.stack(leaves) if all(type(x) is np.ndarray for x in leaves) else jnp.stack(leaves)

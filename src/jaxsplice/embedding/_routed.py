@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jaxsplice as js
 from jaxsplice.embedding._exchange import FEATURE, KEY_AND_FEATURE, LAST, Exchange, Part
 from jaxsplice.embedding._feature import Feature
-from jaxsplice.embedding._group import Change, Rate, Step, stacked
+from jaxsplice.embedding._group import Change, Rate, Step, Together
 from jaxsplice.embedding._layout import typed_like
 from jaxsplice.embedding._library import Handle, library
 from jaxsplice.embedding._parts import Division
@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Routed:
+class Routed(Together):
     """The tables of a call that share a mesh and an axis. Its methods are those of `Direct`."""
 
     tables: tuple[Split, ...]
@@ -107,8 +107,7 @@ class Routed:
         if change is not Change.APPLY_GRADIENTS:
             return write(self, words, rows, rate)
         # A custom rule misses a vmap that batches nothing, and that one must count each lane too.
-        lanes = self.tables[0].each("every_lane", np.uint32(0))[0]
-        return _once_for_each_rate(write)(self, words | lanes, rows, rate)
+        return _once_for_each_rate(write)(self, words | self.every_lane(), rows, rate)
 
     @under_own_mesh
     @js.jit
@@ -181,14 +180,6 @@ class Routed:
         self._run(body, (list(features), list(rows), rate), in_specs)
 
     # The rest is for use inside the shard_map.
-
-    @property
-    def _first(self) -> Handle:
-        return self.tables[0].handle
-
-    @property
-    def _handles(self) -> HostOrDeviceArray:
-        return stacked([table.handle for table in self.tables])
 
     @property
     def _axis(self) -> str:

@@ -35,8 +35,7 @@ def read(
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.
-        first = member.group.tables[0]
-        lanes = first.each("every_lane", _ZERO)[0] if anchor and own else _ZERO
+        lanes = member.group.every_lane() if anchor and own else _ZERO
         adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
         reads.append(_Read(member.group, adopted, lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)

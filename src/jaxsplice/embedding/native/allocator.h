@@ -19,6 +19,8 @@
 #include <malloc.h>
 #endif
 
+#include "pages.h"
+
 namespace embedding {
 
 // The most bytes of rows that one table has given or taken at once: in a call, or in a step.
@@ -32,8 +34,8 @@ class Appetite {
     // No setting always recycles a block that nearly fills a thread's heap, but large pages fault
     // seldom. The range is rounded outwards, as only a whole one can be advised before it is used.
     if (total_ < kThreadHeap / 2 || bytes < 1 << 18) return;
-    const uintptr_t address = uintptr_t(rows), begin = address & -kLargePage;
-    const uintptr_t end = (address + bytes + kLargePage - 1) & -kLargePage;
+    const uintptr_t address = uintptr_t(rows), begin = address & -kHugePage;
+    const uintptr_t end = (address + bytes + kHugePage - 1) & -kHugePage;
     madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
   }
@@ -43,7 +45,6 @@ class Appetite {
  private:
   // The heap of one thread. It is unmapped once empty, unless the padding is as large.
   static constexpr size_t kThreadHeap = 1 << 26;
-  static constexpr uintptr_t kLargePage = 1 << 21;
 
   void reach(size_t bytes) {
     for (size_t most = most_; most < bytes;) {
