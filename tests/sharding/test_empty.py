@@ -4,6 +4,8 @@ import jax
 import pytest
 from support import run_python
 
+import jaxsplice as js
+
 pytestmark = pytest.mark.several_devices
 
 
@@ -61,3 +63,20 @@ def test_a_tap_of_nothing_in_a_shard_map_over_some_axes():
         env={"JAX_NUM_CPU_DEVICES": "4"},
     )
     assert printed.strip() == str([(2, 0)] * 2 + [(1, 0)] * 4 + [None] * 2)
+
+
+@pytest.mark.parametrize("jit", [jax.jit, js.jit])
+def test_a_shard_map_that_takes_and_gives_nothing_needs_its_mesh_set(jit):
+    mesh, seen = jax.make_mesh((jax.device_count(),), ("x",)), []
+
+    @jit
+    @jax.shard_map(mesh=mesh, in_specs=(), out_specs=None)
+    def greet():
+        js.tap(lambda index: seen.append(int(index)), jax.lax.axis_index("x"))
+
+    with pytest.raises(js.Error, match=r"tap.* uses no array .*jax\.set_mesh\(mesh\)"):
+        greet()
+    with jax.set_mesh(mesh):
+        greet()
+    js.sync()
+    assert sorted(seen) == list(range(mesh.size))

@@ -124,6 +124,12 @@ class Context:
         return int(mesh.size if mesh else self._program.axis_context.num_devices)
 
     @property
+    def lacks_mesh_devices(self) -> bool:
+        """Whether JAX compiles the program for other devices than the shard_map around this has."""
+        compiled_for = ir.IntegerAttr(self.module.operation.attributes["mhlo.num_partitions"]).value
+        return compiled_for != self.total_devices and not self.is_one_shard
+
+    @property
     def automatic_devices(self) -> int:
         """The number of devices over which XLA will partition this code."""
         sizes = self.shard_map_mesh.shape if self.shard_map_mesh else {}

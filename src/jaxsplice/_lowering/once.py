@@ -35,6 +35,12 @@ def lower(
     devices = context.automatic_devices
     if devices == 1 and context.shard_map_mesh is None:
         return call.lower(context, values)
+    if context.lacks_mesh_devices:
+        raise Error(
+            f"{call.title} is in a shard_map over {context.total_devices} devices, but JAX does not"
+            " compile this program for them, since it uses no array that is there. Call it inside"
+            " `with jax.set_mesh(mesh):`"
+        )
     mesh = whole.mesh_of(context)
     free = tuple(mesh.auto_axes)
     if mesh.size > 1:
