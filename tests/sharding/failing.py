@@ -145,7 +145,9 @@ def cases(pure):
     yield "tap in a cond", line, inside(in_cond), tapped
     yield "method in a loop", line, inside(in_loop), Halver.per_device(line, "x").half
     yield "shared object", grid, inside(in_loop, grid), Halver.per_device(grid, "x").half
-    if jax.__version_info__ >= (0, 12):
+    column = make_mesh(x=4, y=1)
+    yield "an axis of size 1 left out", column, inside(in_cond, column, axis_names={"x"}), tapped
+    if jax.__version_info__ >= (0, 11):
         yield "partial tap", grid, inside(in_cond, grid, axis_names={"x"}), tapped
 
 

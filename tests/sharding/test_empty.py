@@ -39,7 +39,7 @@ def test_ordered_calls_take_empty_arrays_and_no_shard_map_does():
     assert printed.splitlines() == ["(0,) 8 [(0, 3)]", "True False"]
 
 
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="such a tap is refused")
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="such a tap is refused")
 def test_a_tap_of_nothing_in_a_shard_map_over_some_axes():
     printed = run_python(
         """

@@ -148,8 +148,8 @@ def test_a_shared_write_inside_shard_map_is_refused(Store):
 
 @pytest.mark.parametrize("held", [{"x", "y"}, pytest.param({"x"}, marks=FOUR)])
 def test_a_tap_inside_shard_map_fires_for_each_shard(held):
-    if len(held) == 1 and jax.__version_info__ < (0, 12):
-        pytest.skip("a shard_map over some axes takes no ordered call before JAX 0.12")
+    if len(held) == 1 and jax.__version_info__ < (0, 11):
+        pytest.skip("a shard_map over some axes takes no ordered call before JAX 0.11")
     mesh, seen = make_mesh(x=2, y=2), []
     tap = jax.shard_map(
         lambda x: js.tap(lambda x: seen.append(x.shape), x, through=x),

@@ -106,8 +106,7 @@ def test_a_shard_map_over_its_axis_alone(kind, sizes):
         _on_two_axes(mesh, P("y"), axis_names={"y"}),
         PythonStore.per_device(mesh, "y"),
     )
-    refused = {(0, 10): [(2, 2)], (0, 11): [(2, 2), (1, 2)]}
-    if sizes in refused.get(jax.__version_info__[:2], [(1, 2)]):
+    if sizes == (2, 2) and jax.__version_info__ < (0, 11):
         with pytest.raises(js.Error, match="Leave out axis_names="):
             function(stores)
     else:

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.extend.core.primitives import cond_p, linear_solve_p, while_p
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import rules
+from jaxsplice._jax import meshes, rules
 from jaxsplice._jax.effects import ORDERED, calls_in, foreign, writes_in
 from jaxsplice._jax.features import ORDER
 
@@ -99,7 +99,7 @@ def _patch_combiners() -> None:
 
 
 def _patch_lowering() -> None:
-    """Catches a primitive whose code is hidden from tracing, as a Python function is."""
+    """Catches a primitive whose code is hidden from tracing, and a shard_map that XLA fails on."""
 
     def lower(
         context: object, jaxpr: Jaxpr, names: object, tokens: Any, *args: object, **options: object
@@ -107,6 +107,11 @@ def _patch_lowering() -> None:
         if ORDERED in jaxpr.effects and ORDERED not in tokens.effects():
             place = f" ({names})" if str(names) else ""
             _refuse_dropped(jaxpr.effects, f"another library's primitive{place}")
+        if ORDERED in jaxpr.effects and (free := meshes.axes_that_lose_order(context)):
+            raise Error(
+                f"{calls_in(jaxpr.effects)} runs in program order, which this version of JAX cannot"
+                f" keep inside a shard_map that leaves {free} automatic. Leave out axis_names="
+            )
         return _lower_jaxpr(context, jaxpr, names, tokens, *args, **options)
 
     _mlir.jaxpr_subcomp = lower

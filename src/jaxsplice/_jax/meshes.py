@@ -1,13 +1,16 @@
 """Meshes, and the mesh axes that JAX's types carry."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from jaxsplice._jax.features import MESHES, Feature
+from jaxsplice._jax import partitioner
+from jaxsplice._jax.features import MESHES, OPS, Feature
 
 MeshAxes = str | tuple[str, ...] | None
 """The mesh axes over which one axis of an array is sharded."""
@@ -31,6 +34,7 @@ concrete_mesh: Callable[[], Mesh] = Feature("ordered calls on several devices").
 """The mesh of jax.set_mesh. The public function refuses to run under a trace."""
 
 _check_vma = MESHES.find("jax._src.config:_check_vma")
+_InShardMap = OPS.find("jax.interpreters.mlir:SPMDAxisContext")
 
 
 def tracks_varying_axes() -> bool:
@@ -47,10 +51,16 @@ def partitions(spec: PartitionSpec) -> tuple[MeshAxes, ...]:
     return tuple(getattr(spec, "_partitions", spec))
 
 
-def orders_partial_shard_map(devices: int) -> bool:
-    """Whether XLA takes a token inside a shard_map whose automatic axes span `devices`.
+def axes_that_lose_order(context: Any) -> tuple[str, ...]:
+    """The axes that the shard_map being lowered leaves out, if XLA would abort on a token there.
 
-    0.10 aborts unless those axes have size 1, and 0.12 fails if they do. 0.11 gets neither.
+    `context` is JAX's `ModuleContext`. JAX 0.10 has this fault, and so has the older partitioner.
     """
-    version = jax.__version_info__[:2]
-    return version == (0, 10) if devices == 1 else version >= (0, 12)
+    axes = context.axis_context
+    if not isinstance(axes, _InShardMap) or axes.mesh.size == 1:
+        return ()
+    free = tuple(name for name in axes.mesh.axis_names if name not in axes.manual_axes)
+    if not partitioner.is_shardy():
+        return free
+    spanned = math.prod(axes.mesh.shape[name] for name in free)
+    return free if jax.__version_info__ < (0, 11) and 1 < spanned < axes.mesh.size else ()

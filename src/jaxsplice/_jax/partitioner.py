@@ -52,10 +52,14 @@ Partition = Callable[
 """From a call's text, operands and results to one device's program, and the shardings it needs."""
 
 
+def is_shardy() -> bool:
+    """The older partitioner can be chosen only before 0.12, which ignores the setting."""
+    return jax.__version_info__ >= (0, 12) or bool(jax.config.jax_use_shardy_partitioner)
+
+
 def is_available() -> bool:
-    """Whether sharding rules are read. The older partitioner can be chosen only before 0.12."""
-    uses_shardy = getattr(jax.config, "jax_use_shardy_partitioner", True)
-    return uses_shardy and SHARDS.works_or_warns()
+    """Whether sharding rules are read."""
+    return is_shardy() and SHARDS.works_or_warns()
 
 
 def register(target: str, partition: Partition) -> None:

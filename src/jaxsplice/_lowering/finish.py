@@ -4,7 +4,7 @@ from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
 from jaxsplice._jax.mlir import HostCallbacks
-from jaxsplice._lowering import closed_over, cuda, empty, stored, together
+from jaxsplice._lowering import closed_over, cuda, empty, stored, together, unit_axes
 from jaxsplice._lowering.modules import Module, annotation
 
 # XLA compiles the computations of these into its own loops, and aborts if one has a custom call.
@@ -52,6 +52,7 @@ def finish(
                 " whole arrays instead: write x.at[i].set(f(x[i])) for x.at[i].apply(f) with"
                 " distinct indices, and reduce with lax.scan or lax.associative_scan"
             )
+    unit_axes.hold(module, calls)
     for shard_map in module.shard_maps:
         empty.mend(module, shard_map)
     if not only_for_cpu:

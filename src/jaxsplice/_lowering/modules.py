@@ -121,6 +121,11 @@ def annotation(operation: ir.Operation, name: str) -> str:
     return str(notes[name]).strip('"') if name in notes else ""
 
 
+def has_side_effect(operation: ir.Operation) -> bool:
+    attributes = operation.attributes
+    return "has_side_effect" in attributes and ir.BoolAttr(attributes["has_side_effect"]).value
+
+
 def integers(attribute: ir.Attribute) -> list[int]:
     dense = ir.DenseIntElementsAttr(attribute)
     return [dense[index] for index in range(len(dense))]

@@ -16,7 +16,7 @@ from jax.core import ShapedArray
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import meshes, mlir
+from jaxsplice._jax import mlir
 from jaxsplice._kernels import cuda, handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._kernels.python import HostKernel
@@ -45,11 +45,6 @@ def lower(
     free = tuple(mesh.auto_axes)
     if mesh.size > 1:
         context.shield_from_cache()
-    if free and devices < mesh.size and not meshes.orders_partial_shard_map(devices):
-        raise Error(
-            f"{call.title} runs in program order, which this version of JAX cannot keep inside a"
-            f" shard_map that leaves {free} automatic. Leave out axis_names="
-        )
     if devices == 1 and not copies:
         return call.lower(context, values)
 

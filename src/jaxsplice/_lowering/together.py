@@ -7,7 +7,7 @@ later calls and leaves its loops, and all share the report where they meet again
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -40,22 +40,13 @@ def share_failures(
         (main,) = blocks_of(module.symbols["main"].operation)
         return editor.together(main, Scope.holding_all(shards))
     around = module.around(filter(_fails, module.custom_calls))
-    nested = {
-        inner
-        for outer in around
-        if outer.name == SHARD_MAP
-        for inner in module.within(blocks_of(outer)[0])
-        if inner.name == SHARD_MAP
-    }
-    found = [(each, Scope().inside(module, each)) for each in around if each.name == SHARD_MAP]
-    if not found:
-        found = _without_shardy(module, list(around))
-    for outermost, scope in [pair for pair in found if pair[0] not in nested and pair[1].sizes]:
-        editor.together(blocks_of(outermost)[0], scope)
+    for outermost, scope in Scope().outermost(module, around) or _without_shardy(module, around):
+        if scope.sizes:
+            editor.together(blocks_of(outermost)[0], scope)
 
 
 def _without_shardy(
-    module: Module, around: Sequence[ir.Operation]
+    module: Module, around: Iterable[ir.Operation]
 ) -> list[tuple[ir.Operation, Scope]]:
     """For XLA's older partitioner a shard_map is a function. Only full ones have marked calls."""
     functions = [each for each in around if each.name == "func.func"]
@@ -74,11 +65,6 @@ def _fails(operation: ir.Operation) -> bool:
 
 def _is_call(operation: ir.Operation) -> bool:
     return stored.calls_kernel(operation) or callbacks.is_callback(operation)
-
-
-def _has_side_effect(operation: ir.Operation) -> bool:
-    attributes = operation.attributes
-    return "has_side_effect" in attributes and ir.BoolAttr(attributes["has_side_effect"]).value
 
 
 class _Editor:
@@ -122,7 +108,7 @@ class _Editor:
 
     def raise_after(self, operation: ir.Operation, scope: Scope) -> None:
         """Has all devices raise what fails in `operation`, before anything uses its results."""
-        lasting = any(map(_has_side_effect, self.contents(operation)))
+        lasting = any(map(modules.has_side_effect, self.contents(operation)))
         layouts = reports.layouts_of(operation)
         results, report = self.step(operation, None, scope)
         assert report is not None

@@ -1,0 +1,47 @@
+"""Ordered calls inside shard_maps that each hold only some of the mesh's axes."""
+
+import jax
+import pytest
+from support import run_python
+
+pytestmark = pytest.mark.several_devices(4)
+
+PROGRAM = """
+    def over(axis, body):
+        return jax.shard_map(body, in_specs=jax.P(axis), out_specs=jax.P(axis), axis_names={axis})
+
+    def tapped(a):
+        return js.tap(lambda a: seen.append(a.tolist()), a, through=a) + 1
+
+    def constrained(a):
+        return tapped(jax.jit(lambda a: jax.lax.with_sharding_constraint(a, jax.P("z")))(a))
+
+    for sizes in [(2, 2, 1), (4, 1, 1), (1, 4, 1), (2, 1, 2)]:
+        mesh = jax.make_mesh(sizes, ("x", "y", "z"), (jax.sharding.AxisType.Auto,) * 3)
+        for body in (tapped, constrained):
+            x, seen = np.arange(8, dtype=np.float32), []
+            with jax.set_mesh(mesh):
+                try:
+                    found = jax.jit(over("x", over("y", body)))(x)
+                except js.Error as error:
+                    assert "Leave out axis_names=" in str(error) and "tap(" in str(error)
+                    print("refused")
+                    continue
+            js.sync()
+            assert found.tolist() == (x + 1).tolist()
+            assert sorted(seen) == x.reshape(sizes[0] * sizes[1], -1).tolist()
+            print("right")
+"""
+
+
+def test_a_tap_fires_for_each_shard_or_is_refused():
+    printed = run_python(PROGRAM, env={"JAX_NUM_CPU_DEVICES": "4"})
+    with_two_large_axes = "right" if jax.__version_info__ >= (0, 11) else "refused"
+    expected = [with_two_large_axes, "right", "right", with_two_large_axes]
+    assert printed.split() == [each for each in expected for _ in range(2)]
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="the older partitioner is gone")
+def test_the_older_partitioner_refuses_it():
+    env = {"JAX_NUM_CPU_DEVICES": "4", "JAX_USE_SHARDY_PARTITIONER": "0"}
+    assert run_python(PROGRAM, env=env).split() == ["refused"] * 8
