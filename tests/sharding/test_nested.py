@@ -1,8 +1,12 @@
-"""Ordered calls inside shard_maps that each hold only some of the mesh's axes."""
+"""Ordered calls inside shard_maps that each hold only some axes, and beside axes of size 1."""
 
 import jax
+import jax.numpy as jnp
 import pytest
+from sharding.meshes import KINDS, assert_close, make_mesh, put, random
 from support import run_python
+
+import jaxsplice as js
 
 pytestmark = pytest.mark.several_devices(4)
 
@@ -45,3 +49,20 @@ def test_a_tap_fires_for_each_shard_or_is_refused():
 def test_the_older_partitioner_refuses_it():
     env = {"JAX_NUM_CPU_DEVICES": "4", "JAX_USE_SHARDY_PARTITIONER": "0"}
     assert run_python(PROGRAM, env=env).split() == ["refused"] * 8
+
+
+@pytest.mark.parametrize("sizes", [(4, 1), (1, 4), (2, 1, 2)])
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_tap_beside_a_mesh_with_an_axis_of_size_one(kind, sizes):
+    mesh, seen = make_mesh(kind, **dict(zip("xyz", sizes, strict=False))), []
+    x = put(mesh, random(4, 4), "x", "y")
+
+    def tapped(x):
+        js.tap(seen.append, x)
+        return jnp.sin(x)
+
+    found, expected = jax.jit(tapped)(x), jax.jit(jnp.sin)(x)
+    js.sync()
+    assert_close(seen, [x])
+    assert_close(found, expected)
+    assert found.sharding == expected.sharding

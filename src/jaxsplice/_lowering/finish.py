@@ -5,7 +5,7 @@ from jax.extend.mlir import ir
 from jaxsplice._errors import Error
 from jaxsplice._jax.mlir import HostCallbacks
 from jaxsplice._lowering import closed_over, cuda, empty, stored, together, unit_axes
-from jaxsplice._lowering.modules import Module, annotation
+from jaxsplice._lowering.modules import Module, annotation, has_side_effect
 
 # XLA compiles the computations of these into its own loops, and aborts if one has a custom call.
 _ON_SCALARS = {
@@ -52,9 +52,11 @@ def finish(
                 " whole arrays instead: write x.at[i].set(f(x[i])) for x.at[i].apply(f) with"
                 " distinct indices, and reduce with lax.scan or lax.associative_scan"
             )
-    unit_axes.hold(module, calls)
+    ordered_on_shards = bool(module.shard_maps) and any(map(has_side_effect, calls))
     for shard_map in module.shard_maps:
         empty.mend(module, shard_map)
     if not only_for_cpu:
         cuda.inform_launchers(module, outermost)
     together.share_failures(module, patient, shards, functions or [])
+    if ordered_on_shards:
+        unit_axes.hide(module)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -37,14 +37,6 @@ class Scope:
         axes = sdy.ManualAxesAttr(shard_map.attributes["manual_axes"])
         held = self.held | {axes[index] for index in range(len(axes))}
         return Scope(sizes, devices, held, named)
-
-    def outermost(
-        self, module: Module, operations: Iterable[ir.Operation]
-    ) -> list[tuple[ir.Operation, "Scope"]]:
-        """The shard_maps among these that are in none of the others, each with its body's scope."""
-        found = [each for each in operations if each.name == modules.SHARD_MAP]
-        nested = {inner for outer in found for inner in module.within(modules.blocks_of(outer)[0])}
-        return [(each, self.inside(module, each)) for each in found if each not in nested]
 
     def along(self, axes: frozenset[str]) -> Groups:
         """The sets of devices that differ only on these axes."""

@@ -7,7 +7,7 @@ later calls and leaves its loops, and all share the report where they meet again
 
 import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -40,13 +40,22 @@ def share_failures(
         (main,) = blocks_of(module.symbols["main"].operation)
         return editor.together(main, Scope.holding_all(shards))
     around = module.around(filter(_fails, module.custom_calls))
-    for outermost, scope in Scope().outermost(module, around) or _without_shardy(module, around):
-        if scope.sizes:
-            editor.together(blocks_of(outermost)[0], scope)
+    nested = {
+        inner
+        for outer in around
+        if outer.name == SHARD_MAP
+        for inner in module.within(blocks_of(outer)[0])
+        if inner.name == SHARD_MAP
+    }
+    found = [(each, Scope().inside(module, each)) for each in around if each.name == SHARD_MAP]
+    if not found:
+        found = _without_shardy(module, list(around))
+    for outermost, scope in [pair for pair in found if pair[0] not in nested and pair[1].sizes]:
+        editor.together(blocks_of(outermost)[0], scope)
 
 
 def _without_shardy(
-    module: Module, around: Iterable[ir.Operation]
+    module: Module, around: Sequence[ir.Operation]
 ) -> list[tuple[ir.Operation, Scope]]:
     """For XLA's older partitioner a shard_map is a function. Only full ones have marked calls."""
     functions = [each for each in around if each.name == "func.func"]
