@@ -1,6 +1,6 @@
 """What JAX's backends hold: their arrays and their compiled programs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from jax import Array, Device
@@ -15,6 +15,8 @@ ORDER.expect("jax.stages:Lowered", "_lowering")
 # The public function would start the backends, and takes a lock that a forked child may not get.
 _bridge = ORDER.find("jax._src.xla_bridge:")
 ORDER.find("jax._src.xla_bridge:_backends")
+release_transferred: Callable[[], None] = ORDER.find("jax._src.lib:_jax.collect_garbage")
+"""Lets go of the NumPy arrays that have been copied to a GPU, which JAX otherwise does later."""
 
 
 class _Module(Protocol):

@@ -21,6 +21,7 @@ from jax import Array
 
 from jaxsplice import _runtime
 from jaxsplice._errors import Error
+from jaxsplice._jax import backends
 from jaxsplice._jax.features import ORDER
 from jaxsplice._lowering import closed_over
 from jaxsplice._order import cuda, queue
@@ -174,6 +175,8 @@ class _Sweeper:
 
     def sweep(self) -> None:
         """Frees every object that nothing can reach."""
+        if _records:
+            backends.release_transferred()
         if not _orphans:
             return
         with self.lock:
