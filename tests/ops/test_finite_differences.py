@@ -124,3 +124,32 @@ def test_a_gradient_moves_each_argument_by_the_step_for_its_type(x64):
     wave = js.host("wave(x: f64, k: f32) -> f64")(lambda x, k: np.sin(x * k))
     wave.def_finite_differences()
     assert jax.grad(wave, (0, 1))(1.0, np.float32(2))[0] == pytest.approx(2 * np.cos(2), 1e-9)
+
+
+@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize("inner", [jax.jacfwd, jax.jacrev])
+def test_a_second_order_where_a_tangent_or_cotangent_is_zero(outer, inner):
+    sin = js.host("sin(x: T[...]) -> T[...]")(np.sin)
+    sin.def_finite_differences()
+    sin.defreference(jnp.sin)
+    second = jax.jit(outer(inner(lambda x: sin(x) ** 2 + 3 * sin(x * x))))
+    assert second(0.0) == pytest.approx(8, 1e-3)
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_pullback_is_linear_even_at_zero(reference):
+    def twin(x, w, xp=jnp):
+        return xp.sin(x) * w
+
+    op = js.host("wave(x: T[n], w: T) -> T[n]")(lambda x, w: twin(x, w, np))
+    op.def_finite_differences()
+    if reference:
+        op.defreference(twin)
+
+    def derivatives(f, x):
+        pullback = jax.vjp(f, x, 2.0)[1]
+        transposed = jax.linear_transpose(pullback, x)((x, 1.0))
+        return transposed, jax.jvp(pullback, (0 * x,), (x,))[1], jax.jacrev(pullback)(0 * x)
+
+    x = jnp.arange(6.0).reshape(2, 3) / 4
+    assert_close(*(jax.jit(derivatives, static_argnums=0)(f, x) for f in (op, twin)), 1e-3)

@@ -13,14 +13,16 @@ from jax import Array
 from jaxsplice._core import avals
 from jaxsplice._core.automatic import Automatic, Rules
 from jaxsplice._core.definition import Definition
-from jaxsplice._core.function import Reverse
-from jaxsplice._core.masks import Mask, only, replaced
-from jaxsplice._core.sums import CHUNK_BYTES
-from jaxsplice._core.types import ArrayType
+from jaxsplice._core.function import Function, MissingRule, Reverse
+from jaxsplice._core.levels import Levels
+from jaxsplice._core.masks import Mask, only, replaced, without_gaps
+from jaxsplice._core.sums import CHUNK_BYTES, Cotangents
+from jaxsplice._core.types import ArrayType, type_of
 from jaxsplice._errors import SignatureError
 from jaxsplice._kernels.kernel import Access
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.eager import compile_calls
+from jaxsplice._ops.pull_back import pull_back
 from jaxsplice._ops.summed import size_in_bytes
 
 
@@ -56,16 +58,72 @@ class Differences(Automatic[Call]):
 
 
 class _NoSecondOrder(Automatic[Call]):
+    """Stops every derivative of the calls at nearby points, even one by their reference.
+
+    A higher order then differentiates the op's reference itself. The formulas here would not do,
+    as they treat a zero tangent apart, and so have no true derivative there.
+    """
+
     name = Differences.name
 
     def refusal(self, call: Call, perturbed: Mask) -> str:
-        return (
-            f"{call.title} has finite differences, which give only first derivatives. For a higher"
-            f" order add {call.title}.defjvp(rule) or {call.title}.defreference(fn)"
-        )
+        return ""  # A refusal would pass the call on to its reference.
 
     def rules(self, call: Call, perturbed: Mask) -> NoReturn:
-        raise AssertionError("it refuses every call")
+        raise MissingRule(
+            f"{call.title} has finite differences, which give only first derivatives. For a higher"
+            f" order add {call.title}.defjvp(rule) or {call.title}.defreference(fn)",
+            call.title,
+        )
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Product(Function):
+    """`matrix @ vector`, in which zero times NaN is zero, since a result that is unused may be NaN.
+
+    It is linear in the vector. JAX could not tell that from the formula.
+    """
+
+    call: Call
+    matrix: ArrayType
+
+    @property
+    def title(self) -> str:
+        return self.call.title
+
+    @property
+    def x64(self) -> bool:
+        return self.call.x64
+
+    @property
+    def operands(self) -> tuple[ArrayType, ...]:
+        return self.matrix, ArrayType(self.matrix.shape[1:], self.matrix.dtype)
+
+    @property
+    def results(self) -> tuple[ArrayType, ...]:
+        return (ArrayType(self.matrix.shape[:1], self.matrix.dtype),)
+
+    def __repr__(self) -> str:
+        return f"product({self.title})"
+
+    def one_item(self, *operands: Array) -> Sequence[Array]:
+        matrix, vector = operands
+        return [jnp.sum(jnp.where(vector == 0, 0, matrix) * vector, axis=1)]
+
+    def linear_groups(self) -> Sequence[tuple[int, ...]]:
+        return [(1,)]
+
+    def transpose(
+        self,
+        levels: Sequence[Levels],
+        operands: Sequence[Array | None],
+        cotangents: Sequence[Array | None],
+    ) -> Cotangents:
+        def one_item(values: list[Array | None], cotangents: Cotangents) -> Sequence[Array]:
+            matrix, vector = without_gaps(values + cotangents)
+            return _Product(self.call, type_of(matrix.T))(matrix.T, vector)
+
+        return pull_back(self, one_item, levels, operands, cotangents)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -146,8 +204,8 @@ class _Differencing:
         # JAX pairs a cotangent with a tangent without conjugating either.
         given = avals.filled_among(cotangents, self._outputs, [columns])
         weights = _joined([jnp.conj(each) for each in given])
-        # A result that nothing uses may be NaN.
-        gradient = jnp.sum(jnp.where(weights == 0, 0, columns) * weights, axis=1)
+        matrix = columns.astype(jnp.promote_types(columns.dtype, weights.dtype))
+        (gradient,) = _Product(self.call, type_of(matrix))(matrix, weights.astype(matrix.dtype))
         return [jnp.conj(each) for each in _split(gradient, self._moving)]
 
 
