@@ -153,3 +153,14 @@ def test_a_pullback_is_linear_even_at_zero(reference):
 
     x = jnp.arange(6.0).reshape(2, 3) / 4
     assert_close(*(jax.jit(derivatives, static_argnums=0)(f, x) for f in (op, twin)), 1e-3)
+
+
+@pytest.mark.several_devices
+def test_a_constant_beside_a_batch_on_an_explicit_axis():
+    wave = js.host("wave(x: T, w: T) -> T")(lambda x, w: np.sin(x) * w)
+    wave.def_finite_differences()
+    mesh = jax.sharding.Mesh(jax.devices()[:2], "x", axis_types=(jax.sharding.AxisType.Explicit,))
+    x = jax.device_put(jnp.ones(2), jax.NamedSharding(mesh, jax.P("x")))
+    with jax.set_mesh(mesh):
+        found = jax.jit(jax.grad(lambda x, w: wave(x, w).sum(), (0, 1)))(x, 2.0)
+    np.testing.assert_allclose(np.hstack(found), 2 * np.array([*np.cos([1, 1]), np.sin(1)]), 1e-3)

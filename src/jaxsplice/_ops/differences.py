@@ -218,7 +218,11 @@ def _joined(arrays: Sequence[Array]) -> Array:
     arrays = list(map(jnp.asarray, arrays))
     reals = [part for a in arrays for part in ((a.real, a.imag) if _is_complex(a) else (a,))]
     dtype = jnp.float64 if any(each.dtype == jnp.float64 for each in reals) else jnp.float32
-    return jnp.concatenate([each.astype(dtype).ravel() for each in reals])
+    vectors = [each.astype(dtype).ravel() for each in reals]
+    mesh = avals.mesh_of(list(map(jax.typeof, vectors)))
+    if mesh.explicit_axes:  # vmap cannot join a sharded batch with a constant that has no mesh.
+        vectors = jax.sharding.reshard(vectors, jax.NamedSharding(mesh, jax.P()))
+    return jnp.concatenate(vectors)
 
 
 def _split(vector: Array, types: Sequence[ArrayType]) -> list[Array]:
