@@ -1,6 +1,7 @@
 """js.extern, with each kind of function pointer made by its real tool."""
 
 import ctypes
+import dataclasses
 import gc
 import importlib.util
 import subprocess
@@ -14,6 +15,9 @@ import numpy as np
 import pytest
 
 import jaxsplice as js
+from jaxsplice._extern import convention, prototype
+from jaxsplice._os import system
+from jaxsplice._signature import parse
 
 CODE = """
 #include <complex.h>
@@ -26,6 +30,7 @@ void matvec(const double* a, const double* x, double* y, int64_t m, int64_t n) {
     for (int j = 0; j < n; ++j) y[i] += a[i * n + j] * x[j];
   }
 }
+void square(const double* a, const double* x, double* y, int64_t n) { matvec(a, x, y, n, n); }
 void everything(double* x, int64_t k, const char* s, double* sum, int32_t* rows, int64_t batch,
                 int64_t n) {
   for (int b = 0; b < batch; ++b) {
@@ -153,6 +158,33 @@ def test_statics_updates_and_the_whole_batch(path):
     op = js.extern(signature, ctypes.CDLL(path).everything)
     x, total, rows = op(jnp.arange(6.0).reshape(2, 3), k=10, s="abc")
     assert (x.tolist(), total.tolist(), rows.tolist()) == ([[13] * 3] * 2, [3, 12], [2, 2])
+
+
+def test_a_column_major_array(path):
+    op = js.extern("(a: f64[n, n].F, x: f64[n]) -> f64[n]", ctypes.CDLL(path).square)
+    a, x = np.arange(8.0).reshape(2, 2, 2), np.array([1.0, 10.0])
+    np.testing.assert_array_equal(op(a, x), x @ a)
+
+
+@pytest.mark.parametrize(
+    ("machine", "same", "other"),
+    [("x86_64", "i8", "u8"), ("arm64", "i8", "u8"), ("aarch64", "u8", "i8")],
+)
+def test_a_plain_char_has_the_platforms_sign(path, monkeypatch, machine, same, other):
+    cpu = dataclasses.replace(system.this_cpu(), machine=machine)
+    monkeypatch.setattr(system, "this_cpu", lambda: cpu)
+    address = ctypes.cast(ctypes.CDLL(path).twice, ctypes.c_void_p).value
+    char, text = ctypes.c_char, ctypes.c_char_p
+    for function in [
+        ctypes.CFUNCTYPE(char, char, text, text)(address),
+        cffi.FFI().cast("char(*)(char, const char*, const char*)", address),
+    ]:
+        found = prototype.inspect(function)
+        signature = "f(x: {}, bytes: u8[4], *, s: str) -> {}".format
+        convention.check(parse(signature(same, same)), found)
+        for wrong in [signature(other, same), signature(same, other)]:
+            with pytest.raises(js.SignatureError, match=r"char, not u?int8_t"):
+                convention.check(parse(wrong), found)
 
 
 def test_the_function_is_kept_alive():

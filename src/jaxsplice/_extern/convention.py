@@ -8,7 +8,7 @@ from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.request import Request
 from jaxsplice._build.source import Source
 from jaxsplice._errors import SignatureError
-from jaxsplice._extern.prototype import DEFAULT_RESTYPE, VOID, CType, Foreign
+from jaxsplice._extern.prototype import DEFAULT_RESTYPE, VOID, CType, Foreign, plain_char
 from jaxsplice._signature import ArraySpec, DType, Signature
 from jaxsplice._signature.sizes import names_in
 from jaxsplice._signature.types import REAL_OF
@@ -62,7 +62,7 @@ def _slots(signature: Signature) -> list[Slot]:
     for static in signature.statics:
         own = f"p{len(slots)}"
         if static.type is str:
-            text = CType("const char*", DType.i8, pointer=True)
+            text = CType("const char*", plain_char(), pointer=True)
             slots.append(Slot(static.name, text, f"std::string({own}).c_str()"))
         else:
             slots.append(Slot(static.name, _by_value(_STATIC_TYPES[static.type]), own))
@@ -97,7 +97,7 @@ def _fits(wanted: CType, given: CType, is_size: bool = False) -> bool:
     allowed = {None, wanted.element, DType.u64 if is_size else None}
     if wanted.pointer and wanted.element:
         # C has no 16-bit floats, often writes complex numbers as pairs, and bytes as chars.
-        as_stored = {DType.f16: DType.u16, DType.bf16: DType.u16, DType.u8: DType.i8, **REAL_OF}
+        as_stored = {DType.f16: DType.u16, DType.bf16: DType.u16, DType.u8: plain_char(), **REAL_OF}
         allowed.add(as_stored.get(wanted.element))
     return given.element in allowed
 
@@ -168,5 +168,7 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         f"  return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
         "}\n"
     )
-    binary = build_and_load(Request(Declarations((), ()), Source(source))).binary
+    # The request declares no signature, and so would be built as if no array could have `.F`.
+    request = Request(Declarations((), ()), Source(source), flags=("-UJS_ROW_MAJOR_ONLY",))
+    binary = build_and_load(request).binary
     return binary.key, binary.address("js_extern")

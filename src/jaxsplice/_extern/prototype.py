@@ -47,7 +47,7 @@ class Foreign:
 # As C, cffi, Cython and Numba spell them, on a 64-bit Unix.
 _SPELLINGS = {
     DType.bool: "bool,_Bool,npy_bool",
-    DType.i8: "char,signed char,int8_t,int8",
+    DType.i8: "signed char,int8_t,int8",
     DType.i16: "short,int16_t,int16",
     DType.i32: "int,int32_t,int32",
     DType.i64: "long,long long,int64_t,int64,ssize_t,Py_ssize_t,ptrdiff_t,intptr_t,PY_LONG_LONG",
@@ -62,6 +62,11 @@ _SPELLINGS = {
 }
 _BY_SPELLING = {text: dtype for dtype, texts in _SPELLINGS.items() for text in texts.split(",")}
 _DISPATCH = "int __pyx_skip_dispatch"
+
+
+def plain_char() -> DType:
+    """What a C `char` is here. It has a sign everywhere but in Linux on Arm."""
+    return DType.u8 if system.this_cpu().machine == "aarch64" else DType.i8
 
 
 def inspect(function: Any) -> Foreign:
@@ -100,7 +105,8 @@ def _spelled(text: str) -> CType:
         return VOID
     foreign = stars > 1 or bare in ("PyObject", "long double", "__Pyx_memviewslice", "...")
     foreign |= bare.startswith(("struct ", "array(")) and not stars
-    return CType(text.strip(), _BY_SPELLING.get(bare), stars > 0, foreign=foreign)
+    element = plain_char() if bare == "char" else _BY_SPELLING.get(bare)
+    return CType(text.strip(), element, stars > 0, foreign=foreign)
 
 
 def _from_capsule(capsule: object) -> Foreign:
@@ -169,13 +175,13 @@ def _ctypes_type(kind: object) -> CType:
     if not isinstance(kind, type):
         return CType(text)
     if issubclass(kind, ctypes.c_void_p | ctypes.c_char_p):
-        return CType(text, DType.i8 if kind is ctypes.c_char_p else None, pointer=True)
+        return CType(text, plain_char() if kind is ctypes.c_char_p else None, pointer=True)
     if issubclass(kind, ctypes._Pointer | ctypes.Array):
         inner = cast(type, kind._type_)
         target = _ctypes_type(inner)
         indirect = target.pointer and not issubclass(inner, ctypes.Array)
         return CType(text, target.element, pointer=True, foreign=indirect)
     if issubclass(kind, ctypes._SimpleCData):
-        element = DType.i8 if kind is ctypes.c_char else BY_NUMPY.get(np.dtype(kind))
+        element = plain_char() if kind is ctypes.c_char else BY_NUMPY.get(np.dtype(kind))
         return CType(text, element, foreign=element is None)
     return CType(text, foreign=True)
