@@ -50,6 +50,9 @@ SWAPPED = [
     (FUNCTION, "#define K(n, ...) void n(__VA_ARGS__, float& y) {}\nK(f, float b, float a)"),
     (FUNCTION, "#ifndef H\n#define H\n#define f g\nvoid g(float b, float a, float& y);\n#endif"),
     (["x_f(a: f32, b: f32)"], "#define K(n) void x_ ## n(float b, float a) { log(#n); }\nK(f)"),
+    (["f(x: T) -> R(a=T, b=T)"], "void f(js::Context&, float x, float& b, float& a) {}"),
+    (["f(a: T, *, k: int) -> R(a=T, b=T)"], "void f(float x, int64_t k, float& b, float& a) {}"),
+    (["f(y: T) -> R(a=T, y=y, b=T)"], "void f(float& y, float& b, float& a) {}"),
     (["f(a: f32, *, b: float)"], "void f(float b, double a) {}"),
     (METHOD, f"class Box final {{ public: {WRONG} const {{}} }}; struct B {{ {RIGHT}; }};"),
     (METHOD, f"struct Box {{ {RIGHT}; }}; void Box::f(float b, float a, float& y) {{}}"),
@@ -59,6 +62,9 @@ SWAPPED = [
     (["class f(a: int, b: int)"], "struct f { explicit f(int b, int a) : n(a) {} int n; };"),
 ]
 FINE = [
+    (["f(b: T, a: T) -> R(a=T, b=T)"], "void f(float b, float x, float& a, float& y) {}"),
+    (["f(a: T, b: T) -> R(a=T, b=T)"], "void f(float x, float b, float& a, float& y) {}"),
+    (["f(b: T) -> R(a=T, b=b)"], "void f(float& b, float& a) {}"),
     (FUNCTION, f"{RIGHT} {{}} // {WRONG} {{}}"),
     (FUNCTION, f'{RIGHT} {{}} auto s = R"(\n{WRONG} {{}})";'),
     (FUNCTION, "void f(float x, float a, float& y) {}"),

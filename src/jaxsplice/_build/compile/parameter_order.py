@@ -27,11 +27,12 @@ class _Wanted:
     text: str
     name: str
     owner: str | None
-    names: tuple[str, ...]  # Those of its arguments and statics.
+    names: tuple[str, ...]  # Those of its arguments and statics, or else of its named results.
     count: int  # How many parameters it has, with its results.
     types: frozenset[tuple[str, ...]]  # Those of its parameters, in each variant.
     namespace: tuple[str, ...] = ()
     may_return: bool = False
+    start: int = 0  # How many parameters come before those of the `names`.
 
 
 def _wanted(declared: Declarations) -> Iterator[_Wanted]:
@@ -40,7 +41,7 @@ def _wanted(declared: Declarations) -> Iterator[_Wanted]:
         owner = kernel.name if kernel in declared.values else kernel.owner
         listed = [glue.written(kernel, variant) for variant in kernel.variants()]
         types = frozenset(tuple(outline.bare_type(p.declared) for p in each) for each in listed)
-        yield _Wanted(
+        wanted = _Wanted(
             kernel.title,
             kernel.text,
             kernel.name,
@@ -51,6 +52,12 @@ def _wanted(declared: Declarations) -> Iterator[_Wanted]:
             kernel.namespace,
             kernel.may_return,
         )
+        yield wanted
+        # Results are compared apart, since one may have the name of an argument.
+        if named := kernel.named_results:
+            pairs = zip(named.fields, kernel.results, strict=True)
+            fresh = tuple(field for field, result in pairs if result.in_place is None)
+            yield replace(wanted, names=fresh, start=len(names))
     for each in declared.classes:
         names = tuple(static.name for static in each.statics)
         yield _Wanted(each.name, each.text, each.name, each.name, names, len(names), frozenset())
@@ -165,10 +172,10 @@ def _meant(wanted: _Wanted, functions: Sequence[Function], code: str) -> list[Fu
 
 def _swapped(wanted: _Wanted, functions: Sequence[Function]) -> tuple[str, ...]:
     """The names of a function that is surely called and surely out of order, or nothing."""
-    count = len(wanted.names)
-    swapped = [each for each in functions if _is_swapped(wanted.names, each.names[:count])]
+    own = slice(wanted.start, wanted.start + len(wanted.names))
+    swapped = [each for each in functions if _is_swapped(wanted.names, each.names[own])]
     exact = [each for each in functions if each.types in wanted.types and not each.conditional]
     sure = [each for each in swapped if each in exact and each.defined]
     if not sure and len(swapped) == len(functions):
         sure = swapped
-    return tuple(name or "_" for name in sure[0].names[:count]) if sure else ()
+    return tuple(name or "_" for name in sure[0].names[own]) if sure else ()
