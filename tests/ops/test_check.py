@@ -268,3 +268,15 @@ def test_a_rule_is_tried_with_each_choice_of_moving_arguments(rule, wrong):
     names = " and ".join(map(repr, wrong))
     with pytest.raises(AssertionError, match=rf"def{rule}\) with respect to {names} disagrees"):
         js.check(op, 2.0, 3.0, 5.0)
+
+
+def test_a_key_differs_between_lanes():
+    def draw():
+        return js.host("draw(key: key) -> Draw(u=f32, n=i32)")(lambda key: (key.random(), 0))
+
+    right, wrong, key = draw(), draw(), jax.random.key(0)
+    right.def_vmap(lambda size, batched, keys: (right(keys), (True, True)))
+    wrong.def_vmap(lambda size, batched, keys: (wrong(keys[0]), (False, False)))
+    js.check(right, key)
+    with pytest.raises(AssertionError, match="over 'key' disagrees with a loop in the result 'u'"):
+        js.check(wrong, key)

@@ -61,6 +61,8 @@ class Subject:
         return np.asarray(draw() + 1j * draw() if np.iscomplexobj(array) else draw(), array.dtype)
 
     def label(self, index: int) -> str:
+        if named := self.call.signature.named_results:
+            return f"the result '{named.fields[index]}'"
         return f"result {index}" if len(self.call.results) > 1 else "the result"
 
     @cached_property

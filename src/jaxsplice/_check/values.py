@@ -43,7 +43,10 @@ def nearby(
     subject: Subject, moved: Sequence[int], lane: int
 ) -> tuple[list[np.ndarray], list[np.ndarray]]:
     """The operands for one lane of a batch, and their results. Only those in `moved` differ."""
-    operands = [_moved(x, lane) if i in moved else x for i, x in enumerate(subject.operands)]
+    keys = [i for i, argument in enumerate(subject.call.signature.arguments) if argument.is_key]
+    operands = list(subject.operands)
+    for i in moved:  # Any words make a valid key.
+        operands[i] = operands[i] ^ np.uint32(lane) if i in keys else _moved(operands[i], lane)
     try:
         return operands, subject.run(subject, *operands)
     except Exception:  # They are outside the function's domain.
