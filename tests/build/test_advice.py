@@ -198,6 +198,14 @@ def test_signatures():
     advice("pass n=<int>", lambda: op(1.0))
     advice("static_argnames", lambda: jax.jit(lambda n: op(1.0, n=n))(2))
     assert jax.jit(lambda n: op(1.0, n=n), static_argnames="n")(2).sum() == 2
+    plain = advice("write (.*), or", lambda: op(1.0, n=jnp.int32(2)))
+    assert op(1.0, n=eval(plain, {"np": np, "n": jnp.int32(2)})).sum() == 2
+    total = host("f(*, t: tuple[int, ...]) -> i32", lambda t: sum(t))
+    for t in (np.arange(3), (1, jnp.int32(2))):
+        plain = advice("write (.*), or", lambda t=t: total(t=t))
+        assert total(t=eval(plain, {"np": np, "t": t})) == 3
+    advice("static_argnames", lambda: jax.jit(lambda t: total(t=t))((1, 2)))
+    assert jax.jit(lambda t: total(t=t), static_argnames="t")((1, 2)) == 3
     named = advice(r"as in (x: .*\])", lambda: host("f(x: f32[..., n]) -> f32"))
     assert host(f"f({named}) -> f32", np.sum)(jnp.ones((1, 2))) == 2
     example = advice(r"as in @(js.host\(.*\))", lambda: js.host(np.sqrt))

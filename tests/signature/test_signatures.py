@@ -126,7 +126,7 @@ def test_64_bit_types_name_the_flag():
         ([(2, 4), (4,)], {"k": 0}, "divides by zero"),
         ([(2, 4), (4,)], {"k": -1}, "negative shape"),
         ([(2, 4), (4,)], {"k": 1.5}, "static 'k' must be a Python int"),
-        ([(2, 4), (4,)], {"k": jnp.int32(1)}, "static_argnames"),
+        ([(2, 4), (4,)], {"k": jnp.int32(1)}, r"write np.asarray\(k\).tolist"),
         ([(2, 4), (4,)], {"k": 2**63}, "64 bits"),
         ([(2, 4), (4,)], {"k": 2**60}, "past the limit"),
         ([(1,) * 32 + (2, 4), (4,)], {}, "exceed 32"),

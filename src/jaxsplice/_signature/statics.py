@@ -95,6 +95,19 @@ def _integers(value: object) -> tuple[int, ...]:
         raise TypeError(f"has an entry that {error}") from None
 
 
+def _advice(static: Static, value: object) -> str:
+    """What to do about arrays that were given for a static, as the end of a sentence."""
+    entries = value if static.type is tuple and isinstance(value, tuple | list) else [value]
+    arrays = [each for each in entries if hasattr(each, "shape")]
+    try:
+        concrete = list(map(np.asarray, arrays))
+    except TypeError:  # A tracer has no values.
+        cure = "it is fixed when the call is traced, so list it in jit's static_argnames"
+    else:
+        cure = f"write np.asarray({static.name}).tolist()" if concrete else ""
+    return cure and f"; {cure}, or declare it as an array"
+
+
 def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, object]) -> Statics:
     """The `given` keywords, checked and with defaults filled in. Errors start with `title`."""
     values = {}
@@ -103,12 +116,7 @@ def bind_statics(title: str, declared: Sequence[Static], given: Mapping[str, obj
             try:
                 values[static.name] = convert(static, given[static.name])
             except TypeError as error:
-                advice = ""
-                if hasattr(given[static.name], "shape"):
-                    advice = (
-                        "; it is fixed when the call is traced, so list it in jit's"
-                        " static_argnames, or declare it as an array"
-                    )
+                advice = _advice(static, given[static.name])
                 raise SignatureError(f"{title}: static '{static.name}' {error}{advice}") from None
         elif static.default is not None:
             values[static.name] = static.default
