@@ -305,3 +305,15 @@ def test_the_same_refusals(pure_callback):
         pure_callback(np.asarray, np.ones(3), x)
     with pytest.raises(FAILURE, match="shape"):
         jax.jit(lambda x: pure_callback(np.asarray, x[:2], x))(x).block_until_ready()
+
+
+def test_an_eager_failure_gives_its_item():
+    def over_items(function):
+        like = jax.ShapeDtypeStruct((), "f")
+        each = jax.vmap(lambda x: js.pure_callback(function, like, x, vmap_method="sequential"))
+        return jax.vmap(each)(jnp.ones((3, 2)).at[2, 1].set(0))
+
+    with pytest.raises(ZeroDivisionError, match=r"at index \(2, 1\) of the batch"):
+        over_items(lambda x: 1 / float(x))
+    with pytest.raises(js.Error, match=r"returned shape .* \(at index \(2, 1\) of the batch"):
+        over_items(lambda x: x if x else np.ones(2))

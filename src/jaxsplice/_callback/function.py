@@ -127,11 +127,18 @@ class Callback(Function):
         results = [np.empty(sizes + like.shape, carrier(like.dtype)) for like in self.results]
         for index in np.ndindex(sizes):
             pairs = zip(arrays, levels, strict=True)
-            returned = self.function(*(np.array(each[only(own, index)]) for each, own in pairs))
+            item = [np.array(each[only(own, index)]) for each, own in pairs]
+            place = f" (at index {index} of the batch)" if index else ""
+            try:
+                returned = self.function(*item)
+            except Exception as error:
+                if place:
+                    error.add_note(f"{self.name} raised this{place}")
+                raise
             try:
                 store_leaves(returned, self.wanted, [each[(*index, ...)] for each in results])
             except Error as error:
-                raise Error(f"{self.name}: {error}") from None
+                raise Error(f"{self.name}: {error}{place}") from None
         narrowed = [
             result.astype(like.dtype, copy=False)
             for result, like in zip(results, self.results, strict=True)
