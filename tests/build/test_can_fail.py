@@ -2,6 +2,8 @@
 
 import ctypes
 import platform
+import subprocess
+import sys
 
 import pytest
 from support import ROOT, run_python
@@ -130,3 +132,44 @@ def test_a_noexcept_kernel_that_throws_outside_its_parallel_region_raises():
             total(-jnp.ones(8)).block_until_ready()
         assert total(jnp.ones(8)) == 8
     ''')
+
+
+def test_a_throw_that_leaves_a_parallel_region_names_its_op():
+    code = '''
+import jaxsplice as js
+source = """
+void solve(float x) {
+#pragma omp parallel num_threads(2)
+  if (x < 0) throw js::Error("bad pivot");
+}
+void defined(float x) { solve(x); }"""
+lib = js.native(source, "solve(x: f32)", "defined(x: f32)", flags="-fopenmp")
+lib.defined(1.0), lib.solve(-1.0), js.sync()
+'''
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode != 0
+    assert (
+        "jaxsplice: solve: js::Error: bad pivot\nAn exception that leaves an OpenMP" in done.stderr
+    )
+
+
+def test_throws_from_where_cxx_allows_none():
+    run_python(
+        '''
+    from support import fails
+    source = """
+    __attribute__((noinline)) void check(float x) { if (x < 0) throw js::Error("%g < 0", x); }
+    struct Guard { float x; ~Guard() { check(x); } };
+    float guarded(float x) noexcept { Guard guard{x}; return x; }
+    float total(js::In<float, 1> x) {
+      float sum = 0;
+    #pragma omp simd reduction(+ : sum)
+      for (int64_t i = 0; i <= x.size(); ++i) sum += x(i);
+      return sum;
+    }"""
+    lib = js.native(source, "guarded(x: f32) -> f32", "total(x: f32[n]) -> f32")
+    fails(lib.guarded, -1.0, match="-1 < 0|declared noexcept")
+    fails(lib.total, jnp.ones(4), match="index 4")
+    ''',
+        env={"JAXSPLICE_DEBUG": "1"},
+    )

@@ -69,7 +69,7 @@ def for_cpu(request: Request, *, with_prototypes: bool) -> glue.Glue:
             f'#line 1 "<kernel {index}>"',
             *item.definition(f"{symbol}_item", invoke),
             f"using {symbol}_t = js::derive::Entry<{symbol}_item, {item.tape}{item.readers}>;",
-            f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);",
+            f'JS_KERNEL_ENTRY({symbol}, {symbol}_t, "{item.function.title}");',
         ]
     whole = glue.assemble(declared, "derive/entry.h", naming, entries)
     return dataclasses.replace(whole, prototypes=glue.prototypes(declared) * with_prototypes)
@@ -82,7 +82,7 @@ def for_gpu(declared: Declarations, derivative: Derivative) -> glue.Glue:
     entries = [
         *item.definition(f"{symbol}_item", f"{glue.device_callee(0, item.function)}::js_invoke("),
         f"using {symbol}_t = js::detail::Launch<{symbol}_item{item.readers}>;",
-        f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);",
+        f'JS_KERNEL_ENTRY({symbol}, {symbol}_t, "{item.function.title}");',
     ]
     return glue.assemble(declared, "derive/cuda_entry.h", naming, entries)
 

@@ -222,7 +222,7 @@ def for_sizes(declared: Declarations, sized: Sized) -> Glue:
     listed = readers(parameters(own, sized.variant))
     runner = f"js::detail::Function<{callee(sized.kernel, general)}{listed}>"
     naming = list(kernel_naming(sized.kernel, general))
-    return assemble(declared, "loop.h", naming, _entry(symbol, runner))
+    return assemble(declared, "loop.h", naming, _entry(symbol, runner, general.title))
 
 
 def assemble(
@@ -309,14 +309,14 @@ def kernel_entries(
     for number, variant in enumerate(signature.variants()):
         symbol = kernel_symbol(index, variant)
         yield f'#line 1 "<kernel {index} variant {number}>"'
-        yield from _entry(symbol, wrapper.format(type_of(variant)))
+        yield from _entry(symbol, wrapper.format(type_of(variant)), signature.title)
         if signature.owner:
             yield f"JS_EXPORT const bool {symbol}_const = {symbol}_t::is_const;"
 
 
-def _entry(symbol: str, runner: str) -> list[str]:
+def _entry(symbol: str, runner: str, title: str) -> list[str]:
     """Exports the C++ type `runner` as an entry point."""
-    return [f"using {symbol}_t = {runner};", f"JS_KERNEL_ENTRY({symbol}, {symbol}_t);"]
+    return [f"using {symbol}_t = {runner};", f'JS_KERNEL_ENTRY({symbol}, {symbol}_t, "{title}");']
 
 
 def class_naming(index: int, declared: ClassSignature) -> Iterator[str]:
@@ -329,7 +329,7 @@ def class_entries(index: int, declared: ClassSignature, wrapper: str = "{}") -> 
     yield f'#line 1 "<class {index}>"'
     plain = f"js::detail::Lifetime<js_owner_{index}{statics}>"
     yield f"using js_class_{index}_t = {wrapper.format(plain)};"
-    yield f"JS_CLASS_ENTRIES(js_class_{index}, js_class_{index}_t);"
+    yield f'JS_CLASS_ENTRIES(js_class_{index}, js_class_{index}_t, "{declared.name}");'
 
 
 def _value_naming(index: int, value: Signature) -> Iterator[str]:
@@ -347,4 +347,4 @@ def _value_entries(index: int, value: Signature) -> Iterator[str]:
         yield f'#line 1 "<value {index} variant {number}>"'
         way = forms.way(f"value_{index}", value)
         yield f"using {symbol}_t = js::detail::ValueLifetime<{way}, {symbol}_class{listed}>;"
-        yield f"JS_VALUE_ENTRIES({symbol}, {symbol}_t);"
+        yield f'JS_VALUE_ENTRIES({symbol}, {symbol}_t, "{value.name}");'

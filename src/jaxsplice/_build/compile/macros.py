@@ -15,7 +15,7 @@ _WORD = re.compile(r"\b[A-Za-z_]\w*")
 _DEFINITION = re.compile(r"^#define JS_\w+(.*)", re.MULTILINE)
 # The macros that glue.h uses, but that are defined before the source.
 _SHARED = ("JS_KERNEL", "JS_INLINE", "JS_NOTE", "JS_NOTE_ENTRY")
-_DIRECTIVE = re.compile(r"^#.*", re.MULTILINE)
+_DIRECTIVE_OR_STRING = re.compile(r'^#.*|"[^"\n]*"', re.MULTILINE)
 # Words that are meant to be macros, or may be so in the compiler's or CUDA's headers.
 _MEANT = re.compile(
     r"[A-Z0-9_]{2,}|__(?!attribute__$|asm__$|restrict$)\w+|offsetof|_(set|long)jmp"
@@ -24,7 +24,7 @@ _MEANT = re.compile(
 
 
 def _words(code: str) -> set[str]:
-    found = set(_WORD.findall(_DIRECTIVE.sub("", code)))
+    found = set(_WORD.findall(_DIRECTIVE_OR_STRING.sub(" ", code)))
     return {word for word in found if not _MEANT.fullmatch(word)}
 
 

@@ -30,7 +30,7 @@ from jaxsplice._os import system
 from jaxsplice._signature.derivative import Engine
 
 # The two math flags let sqrt and selects vectorise, and change no value.
-_COMMON = ("-O3", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math", "-fopenmp-simd")
+_COMMON = ("-O3", "-fPIC", "-pipe", "-fno-math-errno", "-fno-trapping-math")
 # C++20 doubles the time to parse <cmath>. Hidden symbols keep two builds of one source apart.
 _CXX = ("-std=c++17", "-fvisibility=hidden")
 _OPENMP = "-fopenmp"
@@ -95,6 +95,11 @@ def link_units(
     return Built(steps.link_objects(objects, link), tuple(found.shared))
 
 
+def _common(request: Request) -> list[str]:
+    """The first flags of every file. A failed bounds check could not leave an `omp simd` loop."""
+    return [*_COMMON] if request.debug else [*_COMMON, "-fopenmp-simd"]
+
+
 def _with_c_library(unit: Unit) -> Unit:
     return dataclasses.replace(unit, flags=(*unit.flags, math.C_LIBRARY))
 
@@ -131,7 +136,7 @@ def _main_unit(request: Request, compiler: Compiler, found: Found, target: Seque
         around = derivative_glue.for_cpu(request, with_prototypes=elsewhere)
     else:
         around = glue.for_cpu(request.declared, with_prototypes=elsewhere)
-    ours = [*_COMMON, *_CXX, *math.for_kernels(request.math, compiler), *target, *beside]
+    ours = [*_common(request), *_CXX, *math.for_kernels(request.math, compiler), *target, *beside]
     if request.sized:  # The general build has run them, and there are no variables to set.
         ours.append("-DJS_SKIP_INITIALIZERS")
     flags = [*ours, *search_flags(request, found), *request.flags]
@@ -171,7 +176,7 @@ def _source_unit(
     else:
         base = [*(_CXX if language is Language.CXX else ["-fexceptions"])]
         base += search_flags(request, found)
-    flags = (*_COMMON, *math.for_sources(request.math), *target, *base, *own)
+    flags = (*_common(request), *math.for_sources(request.math), *target, *base, *own)
     return Unit(path.name, compiler, path, flags, functools.partial(explain, request, compiler))
 
 

@@ -3,6 +3,7 @@
 #define JAXSPLICE_FAILURE_H_
 
 #include <cxxabi.h>
+#include <pthread.h>
 #include <setjmp.h>
 
 #include <typeinfo>
@@ -82,6 +83,68 @@ struct ThreadExceptions {
 __attribute__((visibility("default"))) ThreadExceptions* thread_exceptions() noexcept
     JS_C_SYMBOL("__cxa_get_globals");
 
+#ifdef _OPENMP
+inline void install_terminate() noexcept;
+
+// <stdio.h> is slow to compile.
+__attribute__((visibility("default"))) int print_to(int file, const char* format, ...) noexcept
+    JS_C_SYMBOL("dprintf");
+
+// A call of this library that is under way. OpenMP ends the process if an exception leaves a
+// parallel region, and the team's threads can tell only by the list of these whose region it was.
+class Running {
+ public:
+  explicit Running(const char* title) noexcept : title_(title) {
+    install_terminate();
+    pthread_mutex_lock(&mutex_);
+    next_ = first_;
+    first_ = this;
+    pthread_mutex_unlock(&mutex_);
+  }
+  Running(const Running&) = delete;
+  ~Running() {
+    pthread_mutex_lock(&mutex_);
+    Running** link = &first_;
+    while (*link != this) link = &(*link)->next_;
+    *link = next_;
+    pthread_mutex_unlock(&mutex_);
+  }
+
+  // Prints the ops that are running, and the exception that is ending the process.
+  JS_SELDOM static void last_words() noexcept {
+    if (parallel_regions() == 0) return;
+    pthread_mutex_lock(&mutex_);
+    if (!first_) return void(pthread_mutex_unlock(&mutex_));
+    // The lock stays taken, so that the rest of the team cannot cut the message short.
+    print_to(2, "jaxsplice: %s", first_->title_);
+    for (const Running* each = first_->next_; each; each = each->next_) {
+      const Running* same = first_;
+      while (same->title_ != each->title_) same = same->next_;
+      if (same == each) print_to(2, " or %s", each->title_);
+    }
+    JsContext printer{};
+    printer.fail = [](JsContext*, const char* type, const char* message) {
+      print_to(2, ": %s: %s", type, message);
+    };
+    if (abi::__cxa_current_exception_type()) report(&printer);
+    print_to(2,
+             "\nAn exception that leaves an OpenMP parallel region ends the process. Catch it in"
+             " the region and throw it afterwards, or use js::Context's parallel_for\n");
+  }
+
+ private:
+  static inline pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  static inline Running* first_ = nullptr;
+  const char* title_;
+  Running* next_;
+};
+#else
+struct Running {
+  explicit Running(const char*) noexcept {}
+  static void last_words() noexcept {}
+};
+#endif
+
 inline std::terminate_handler earlier_terminate = nullptr;
 
 inline void escape_or_terminate() {
@@ -99,16 +162,21 @@ inline void escape_or_terminate() {
     --thread_exceptions()->uncaught;
     _longjmp(escape->target, 1);
   }
+  Running::last_words();
   if (earlier_terminate) earlier_terminate();
   __builtin_abort();
+}
+
+inline void install_terminate() noexcept {
+  [[maybe_unused]] static const bool installed =
+      (earlier_terminate = std::set_terminate(escape_or_terminate), true);
 }
 
 // Runs a kernel, or a loop's body, that is declared noexcept. C++ lets nothing but the terminate
 // handler see a throw from one, so the handler jumps back here. Its locals are then not destroyed.
 __attribute__((noinline)) inline int run_noexcept(JsContext* context, int (*function)(void*),
                                                   void* closure) noexcept {
-  [[maybe_unused]] static const bool installed =
-      (earlier_terminate = std::set_terminate(escape_or_terminate), true);
+  install_terminate();
   Escape here;
   here.context = context;
   const EscapeScope scope(&here);

@@ -33,11 +33,12 @@
   }
 
 // The notes tell whether the kernel can fail.
-#define JS_KERNEL_ENTRY(symbol, Kernel)                                  \
+#define JS_KERNEL_ENTRY(symbol, Kernel, title)                           \
   JS_EXPORT int symbol(::JsCall* js_call) {                              \
     JS_NOTE_ENTRY(symbol);                                               \
     if (::js::detail::refuses(*js_call)) return 1;                       \
     if (!Kernel::kPlain) JS_NOTE("context " #symbol);                    \
+    const ::js::detail::Running js_running(title);                       \
     const int js_status = Kernel::call(*js_call);                        \
     if (!Kernel::kNoexcept && js_status != 0) JS_NOTE("fails " #symbol); \
     return js_status;                                                    \
@@ -97,16 +98,18 @@
     };                                                                                 \
   }
 
-#define JS_CLASS_ENTRIES(symbol, Lifetime)                                                  \
+#define JS_CLASS_ENTRIES(symbol, Lifetime, title)                                           \
   JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                     \
+    const ::js::detail::Running js_running(title);                                          \
     return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call);             \
   }                                                                                         \
   JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); } \
   JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                        \
   JS_EXPORT const bool symbol##_constructible = Lifetime::exists
 
-#define JS_VALUE_ENTRIES(symbol, Lifetime)                                                  \
+#define JS_VALUE_ENTRIES(symbol, Lifetime, title)                                           \
   JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                     \
+    const ::js::detail::Running js_running(title);                                          \
     return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call);             \
   }                                                                                         \
   JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); } \
