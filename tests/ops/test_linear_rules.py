@@ -97,6 +97,14 @@ ALTERED = {
 }
 
 
+def test_a_rule_that_compares_its_cotangent_is_not_transposed():
+    wave = _wave(jvp=False, reference=True)
+    wave.defvjp(lambda x: (wave(x), x), lambda x, g: (jnp.where(g == 0, 0, jnp.cos(x) * g),))
+    with pytest.raises(js.Error, match=r"pullback of wave cannot be transposed.*jax\.vjp"):
+        REVERSE["transpose"](wave)
+    _assert_same(jax.vjp(_pullback(wave), G)[1]((X,)), REVERSE["transpose"](jnp.sin))
+
+
 def _altered(bwd, back_has_vjp):
     """A sine whose `bwd` is not the transpose of its JVP, and the same in JAX."""
     wave, twin = _wave(), jax.custom_vjp(lambda x: jnp.sin(x))

@@ -363,6 +363,13 @@ class Pullback(Function):
         wanted = self.split_operands(linear)
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
+        _, inputs = parts(self.traced.invars, len(self.linear.residuals))
+        if not _looks_linear(self.traced, only(wanted.cotangents, inputs)):
+            raise Error(
+                f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
+                " something to the cotangent that is not linear, such as clipping or comparing it."
+                " Differentiate the pullback with jax.vjp instead"
+            )
 
         def one_item(values: list[Array | None], tangents: Cotangents) -> Sequence[Array | None]:
             point = avals.filled_among(values, self.operands, without_gaps(values + tangents))
