@@ -16,13 +16,15 @@ from jax.extend.core.primitives import cond_p, linear_solve_p, while_p
 from jaxsplice._errors import Error
 from jaxsplice._jax import rules
 from jaxsplice._jax.effects import ORDERED, calls_in, foreign, writes_in
-from jaxsplice._jax.features import ORDER
+from jaxsplice._jax.features import ORDER, Feature
 
 _FRAME = "jax._src.interpreters.partial_eval:JaxprStackFrame"
 _Frame = ORDER.find(_FRAME)
 ORDER.expect(_FRAME, "add_eqn")
 # The base of JAX's high-level primitives, which keep their parameters in an object.
 _HighPrimitive = ORDER.find("jax._src.ad_checkpoint:RematTraced.__base__")
+_CustomVjp = Feature("").find("jax._src.hijax:CustomVJPTraced", fallback=())
+_OptRemat = Feature("").find("jax._src.hijax:OptRemat", fallback=())
 _batch_jaxpr = ORDER.find("jax._src.interpreters.batching:batch_jaxpr2")
 _lax = ORDER.find("jax._src.lax.lax:")
 _COMBINER_TRACERS = {
@@ -40,6 +42,11 @@ EXEMPT = {linear_solve_p}
 def patch_constructs() -> None:
     ORDER.require()
     _patch_tracing()
+    if rules.Batched:
+        _patch_forgetful(rules.Batched, lambda batched: batched.prim.effects)
+    if jax.__version_info__ < (0, 11):
+        _patch_forgetful(_CustomVjp, lambda custom: custom.traced.jaxpr.effects)
+        _patch_forgetful(_OptRemat, lambda custom: custom.traced_fwd.jaxpr.effects)
     _patch_combiners()
     _patch_lowering()
     _patch_batched_cond()
@@ -76,6 +83,21 @@ def _effects_in(params: Iterable[object]) -> Set[Effect]:
         if ORDERED in found:
             return found
     return frozenset()
+
+
+def _patch_forgetful(kind: Any, held: Callable[[Any], Set[Effect]]) -> None:
+    """Has a high-level primitive declare the effects that it holds, if they include ours.
+
+    Before JAX 0.12 a batched one declares none, and before 0.11 nor do those of `jax_custom_vjp3`.
+    """
+    own = kind.__init__
+
+    def init(primitive: Any, *args: object, **kwargs: object) -> None:
+        own(primitive, *args, **kwargs)
+        if ORDERED not in primitive.effects and ORDERED in held(primitive):
+            primitive.effects = frozenset(held(primitive))
+
+    kind.__init__ = init
 
 
 def _patch_combiners() -> None:

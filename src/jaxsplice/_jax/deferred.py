@@ -24,8 +24,6 @@ _split_checkpoint = ORDER.find(
 )
 # Only in versions where lax.custom_root is a high-level primitive.
 _Root = Feature("").find("jax._src.lax.control_flow.solves:CustomRoot", fallback=())
-# JAX 0.11 wraps a batched primitive in this.
-_Batched = Feature("").find("jax._src.hijax:VmapOf", fallback=())
 _CustomJvp = Feature("").find("jax._src.hijax:CustomJVPTraced", fallback=())
 _linearizations = _Root and ORDER.find("jax._src.interpreters.ad:primitive_linearizations")
 _jvps = _Root and ORDER.find("jax._src.interpreters.ad:primitive_jvps")
@@ -112,7 +110,7 @@ def _patch_high_level() -> None:
 
     def rule(*args: object, _prim: Any) -> object:
         inner = _prim
-        while isinstance(inner, _Batched):
+        while isinstance(inner, rules.Batched):
             inner = inner.prim
         repeats = isinstance(inner, _CustomJvp) and ORDERED in inner.effects
         if repeats or (isinstance(inner, _Root) and _has_ordered_calls(inner)):

@@ -76,6 +76,15 @@ _pinned_p.def_effectful_abstract_eval(
 )
 
 
+def _is_high(*_: object, pinned: _Pinned) -> bool:
+    """JAX expands high-level primitives, such as custom_root, only in code that admits to them."""
+    eqn = pinned.eqn
+    return eqn.primitive.is_high(*(each.aval for each in eqn.invars), **eqn.params)
+
+
+_pinned_p.is_high = _is_high  # type: ignore[method-assign]
+
+
 def _pinned(eqn: JaxprEqn) -> JaxprEqn:
     return eqn.replace(primitive=_pinned_p, params={"pinned": _Pinned(eqn)})
 

@@ -50,6 +50,8 @@ _drop_dead_code = ORDER.find(f"{_PARTIAL_EVAL}:dce_jaxpr")
 
 # All of JAX's high-level primitives, such as custom_root, are parameters of this one.
 high_level_p = ORDER.find("jax._src.hijax:call_hi_primitive_p")
+# Before 0.12, vmap wraps one in this.
+Batched = Feature("").find("jax._src.hijax:VmapOf", fallback=())
 
 Dims = Sequence[int | None]
 """For each array, the axis that a vmap maps, or None."""
