@@ -231,7 +231,11 @@ def test_a_second_derivative_is_refused_with_advice_that_works():
     np.testing.assert_allclose(twice(by_hand(lambda: table.lookup(ids))), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def in_a_scan(f):
+    return lambda x: jax.lax.map(f, x[None])[0]
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, in_a_scan])
 def test_an_enclosing_derivative_of_the_rows_is_refused_and_not_lost(wrap):
     table, ids = embedding.Table(2, key_dtype="int32"), np.int32([1, 2])
 
@@ -258,3 +262,13 @@ def test_a_gradient_penalty_in_another_input_trains_the_rows():
     jax.grad(penalty)(0.0)
     table.step()
     assert table.lookup(ids).tolist() == [[1 - 3, 2 - 3]]
+
+
+def test_a_cond_whose_lanes_differ_refuses_embed_by_its_name():
+    table, ids = embedding.Table(2, key_dtype="int32"), np.int32([1])
+
+    def read(x):
+        return jax.lax.cond(x > 0, lambda: table.embed(ids, x).sum(), lambda: x)
+
+    with pytest.raises(js.Error, match=r"^Table\.embed is inside a cond"):
+        jax.vmap(read)(jnp.ones(2))

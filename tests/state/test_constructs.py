@@ -100,6 +100,10 @@ def call(f, x):
     return core.eval_jaxpr_p.bind(*closed.consts, x, call_jaxpr=consts)[0]
 
 
+def root(f, x):
+    return lax.custom_root(lambda y: y - 2 * x, x, lambda _, x: f(x), lambda _, y: y)
+
+
 def scatter(f, x):
     return x[None].at[0].apply(f)[0]
 
@@ -133,7 +137,7 @@ CONSTRUCTS = {
         lambda f, x: jax.custom_derivatives.linear_call(
             lambda _, x: f(x), lambda _, g: 2 * g, (), x
         ),
-        lambda f, x: lax.custom_root(lambda y: y - 2 * x, x, lambda _, x: f(x), lambda _, y: y),
+        root,
     ],
     "custom_linear_solve": [
         lambda f, x: (
@@ -239,6 +243,22 @@ def test_a_call_runs_once_or_is_refused_by_name(case):
             times = 2 if case.startswith("custom_linear_solve") and "grad" in use else 1
             assert (result, store.peek()) == (6, pushed(*[1] * len(seen) * writes)), use
             assert 1 <= len(seen) <= times, use
+
+
+@pytest.mark.parametrize(
+    "construct",
+    [root, under("custom_jvp3", custom_jvp), under("custom_vjp3", custom_vjp)],
+    ids=["custom_root", "custom_jvp3", "custom_vjp3"],
+)
+def test_a_high_level_primitive_keeps_its_calls_under_vmap_and_in_a_scan(construct):
+    seen = []
+    f = functools.partial(construct, lambda x: (js.tap(seen.append, x), 2 * x)[1])
+    unused = jax.jit(lambda x: (jax.vmap(f)(x), x.sum())[1])
+    assert jax.jit(jax.grad(unused))(jnp.ones(2)).tolist() == [1, 1]
+    assert jax.jit(jax.grad(lambda x: scan(f, x)))(3.0) == 2
+    assert jax.jit(jax.grad(jax.checkpoint(f)))(4.0) == 2
+    js.sync()
+    assert [each.tolist() for each in seen] == [[1, 1], 3, 4]
 
 
 def test_a_checkpoint_that_uses_no_array_is_kept(jit):

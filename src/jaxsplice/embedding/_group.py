@@ -47,9 +47,9 @@ class Together(Reader):
 
     tables: Sequence[Shards]
 
-    def every_lane(self) -> jax.Array:
-        """A zero that every enclosing vmap batches."""
-        return self.tables[0].each("every_lane", np.zeros((), np.uint32))[0]
+    def every_lane(self, method: str = "every_lane") -> jax.Array:
+        """A zero that every enclosing vmap batches. Where none can, the error names `method`."""
+        return self.tables[0].each(method, np.zeros((), np.uint32))[0]
 
     @property
     def _first(self) -> Handle:

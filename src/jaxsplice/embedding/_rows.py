@@ -38,7 +38,7 @@ def read(
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.
-        lanes = member.group.every_lane() if anchor and own else _ZERO
+        lanes = member.group.every_lane("embed") if anchor and own else _ZERO
         adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
         reads.append(_Read(member.group, adopted, lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)
@@ -168,7 +168,9 @@ def _checked(value: _T, *sources: object) -> _T:
     That would otherwise be lost, or reach a method that the user has never heard of.
     """
     traced = [each for each in (value, *sources) if isinstance(each, jax.core.Tracer)]
-    return _first_order(value, traced) if traced else value
+    # Before JAX 0.12, differentiating a scan strips the rule from a custom_jvp in its body, unless
+    # a checkpoint hides it.
+    return jax.checkpoint(_first_order, prevent_cse=False)(value, traced) if traced else value
 
 
 @jax.custom_jvp

@@ -24,7 +24,7 @@ _Meshed = TypeVar("_Meshed", bound="_HasMesh")
 _Rest = ParamSpec("_Rest")
 _MESSAGE_BYTES = 256  # The room for the JSON of one message in `exchange`.
 # The methods whose results a user's program may compute with, on any device.
-_TRACED = ("size", "step_count", "version", "every_lane")
+_TRACED = ("size", "step_count", "version", "every_lane", "embed")
 
 
 @jax.tree_util.register_dataclass

@@ -61,6 +61,7 @@ SIGNATURES = (
     "Table.erase(ids: u32[..., 2])",
     "Table.apply_gradients(ids: u32[..., 2], gradients: f32[..., dim], rate: f32, scheduled: bool)",
     "Table.every_lane(zero: u32[...]) -> u32[...]",
+    "Table.embed(zero: u32[...]) -> u32[...]",
     f"Table.zero_grad({_HANDLES})",
     f"Table.prepare_step({_HANDLES}, skip: bool)",
     f"Table.step({_HANDLES}, rate: f32, scheduled: bool, scale: f32, skip: bool)",

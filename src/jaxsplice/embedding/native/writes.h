@@ -26,6 +26,11 @@ inline void every_lane(Table&, Lanes zero, js::Out<uint32_t, 1> same) {
   std::copy(zero.begin(), zero.end(), same.begin());
 }
 
+// The same, under the name by which an error should report it.
+inline void embed(Table& table, Lanes zero, js::Out<uint32_t, 1> same) {
+  every_lane(table, zero, same);
+}
+
 struct Backward {
   Feature feature;
   const float* cotangents;
