@@ -146,3 +146,12 @@ def test_an_unready_array_is_found_on_a_module_or_class(holder):
         assert stuck.report_if_stuck("tap(report)", *threads)
     finally:
         may_end.set()
+
+
+def test_a_traced_ref_is_refused_with_advice_that_works(jit):
+    ref, seen = jax.new_ref(jnp.ones(2)), []
+    with pytest.raises(js.SignatureError, match=r"tap\(append\).*pass ref\[\.\.\.\]"):
+        jit(lambda ref: js.tap(seen.append, {"state": ref}))(ref)
+    jit(lambda ref: js.tap(seen.append, ref[...]))(ref)
+    js.sync()
+    assert [each.tolist() for each in seen] == [[1, 1]]

@@ -67,6 +67,8 @@ def tap(
     install()
     ORDER.require()
     prepare_for_host_calls()
+    if any(map(_is_traced_ref, jax.tree.leaves(values))):
+        raise SignatureError(f"{title}: a jax.Ref cannot be sent to the host; pass ref[...]")
     function, sent = _flattened(fn, values)
     for value in sent:
         if jax.dtypes.itemsize_bits(value.dtype) < 8:
@@ -94,6 +96,11 @@ def tap(
 
 def _is_array(leaf: object) -> bool:
     return isinstance(leaf, Array) and leaf.dtype != jax.dtypes.float0
+
+
+def _is_traced_ref(leaf: object) -> bool:
+    """Such a leaf is no array, so it would reach the function as a stale tracer."""
+    return isinstance(leaf, jax.core.Tracer) and isinstance(leaf, jax.Ref)
 
 
 def _is_key(array: Array) -> bool:
