@@ -256,7 +256,8 @@ def test_a_high_level_primitive_keeps_its_calls_under_vmap_and_in_a_scan(constru
     unused = jax.jit(lambda x: (jax.vmap(f)(x), x.sum())[1])
     assert jax.jit(jax.grad(unused))(jnp.ones(2)).tolist() == [1, 1]
     assert jax.jit(jax.grad(lambda x: scan(f, x)))(3.0) == 2
-    assert jax.jit(jax.grad(jax.checkpoint(f)))(4.0) == 2
+    gradient = under("remat3", under("custom_vjp3", under("custom_jvp3", jax.grad(checkpoint, 1))))
+    assert gradient(f, 4.0) == 2
     js.sync()
     assert [each.tolist() for each in seen] == [[1, 1], 3, 4]
 
