@@ -207,8 +207,10 @@ def count_to(limit, body, x):
 
 def placements():
     devices = jax.devices()
-    mesh = jax.sharding.Mesh(devices[:2], "x")
-    return [None, None, None, devices[-1], jax.NamedSharding(mesh, jax.P("x"))]
+    line = jax.sharding.Mesh(devices[:2], "x")
+    column = jax.sharding.Mesh(np.reshape(devices[:2], (-1, 1)), ("x", "y"))
+    sharded = [jax.NamedSharding(mesh, jax.P("x")) for mesh in (line, column)]
+    return [*[None] * 5, devices[-1], devices[-1], *sharded]
 
 
 class Session:
