@@ -367,3 +367,18 @@ def test_the_first_call_may_come_under_a_mesh_and_a_transfer_guard():
         with jax.set_mesh(jax.make_mesh((1,), ("x",))), jax.transfer_guard("disallow"):
             sums.add(x)
         assert totals(sums) == [1]
+
+
+@pytest.mark.several_devices
+def test_a_program_on_several_gpus_calls_on_the_first_of_its_mesh():
+    first, second = jax.devices()[:2]
+    mesh = jax.sharding.Mesh([[second], [first]], ("x", "y"))
+    x = jax.device_put(ONE, jax.NamedSharding(mesh, jax.P()))
+    add = js.jit(lambda sums, x: sums.add(x) or sums.get())
+    with jax.default_device(second):
+        far = new()
+    with far, new() as near:
+        assert add(far, x) == 1
+        with pytest.raises(FAILURE, match="lives on GPU 0, but this call runs on GPU 1"):
+            add(near, x)
+            js.sync()
