@@ -45,7 +45,8 @@ def check(op: Callable[..., object], /, *args: object, **statics: object) -> Non
     bound, receiver, args, handle = op._bind(args, statics)
     call, levels, operands = prepare(op._definition, bound, receiver, args + handle)
     subject = Subject(call, levels, jax.device_get(operands))
-    with jax.default_device(jax.local_devices(backend=subject.platform)[0]):
+    devices, default = jax.local_devices(backend=subject.platform), jax.config.jax_default_device
+    with jax.default_device(default if default in devices else devices[0]):
         # A kernel that misuses memory makes every other comparison meaningless.
         problems = list(memory.problems(subject)) or list(generated.memory_problems(subject))
         problems = problems or [*values.problems(subject), *derivatives.problems(subject)]

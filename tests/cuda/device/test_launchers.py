@@ -118,3 +118,9 @@ def test_one_object_for_each_device():
     x = jnp.arange(2.0 * mesh.size)
     add(x)
     np.testing.assert_array_equal(add(x), 2 * x)
+
+
+@pytest.mark.several_devices
+def test_check_runs_on_the_default_device():
+    with jax.default_device(jax.devices()[1]), launchers().Sums(n=4) as sums:
+        assert js.check(sums.get) is None  # On another GPU the call would be refused.
