@@ -105,6 +105,33 @@ def test_a_rule_that_compares_its_cotangent_is_not_transposed():
     _assert_same(jax.vjp(_pullback(wave), G)[1]((X,)), REVERSE["transpose"](jnp.sin))
 
 
+def _with_bwd(bwd):
+    same = js.host("same(x: f32[n]) -> f32[n]")(lambda x: x)
+    same.defvjp(lambda x: (same(x), None), lambda _, g: (bwd(g),))
+    same.defreference(lambda x: x)
+    return jax.vjp(same, jnp.ones(2))[1]
+
+
+MATRIX = np.array([[4, 1], [1, 3]], np.float32)
+SOLVERS = {
+    "lstsq": jnp.linalg.lstsq,
+    "cg": lambda a, b: jax.scipy.sparse.linalg.cg(lambda v: a @ v, b),
+}
+
+
+@pytest.mark.parametrize("name", SOLVERS)
+def test_a_rule_that_solves_for_its_cotangent_is_transposed(name):
+    pullback, g = _with_bwd(lambda g: SOLVERS[name](MATRIX, g)[0]), jnp.array([1.0, 2.0])
+    (found,) = jax.jit(jax.linear_transpose(pullback, g))((g,))
+    np.testing.assert_allclose(found, np.linalg.solve(MATRIX.T, g), rtol=1e-4)
+
+
+def test_a_rule_that_squares_its_cotangent_in_a_later_step_is_not_transposed():
+    pullback = _with_bwd(lambda g: jax.lax.scan(lambda c, x: (c + x, c * c + c), 0.0, g)[1])
+    with pytest.raises(js.Error, match="pullback of same cannot be transposed"):
+        jax.linear_transpose(pullback, jnp.ones(2))((jnp.ones(2),))
+
+
 def _altered(bwd, back_has_vjp):
     """A sine whose `bwd` is not the transpose of its JVP, and the same in JAX."""
     wave, twin = _wave(), jax.custom_vjp(lambda x: jnp.sin(x))

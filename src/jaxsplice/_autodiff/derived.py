@@ -8,16 +8,16 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxprs_in_params
+from jax.extend.core import Jaxpr
 
 from jaxsplice._autodiff.forward import Jvp
+from jaxsplice._autodiff.looks_linear import looks_linear
 from jaxsplice._core import avals
 from jaxsplice._core.function import (
     Forward,
     Function,
     Reverse,
     functions_fed_by,
-    functions_in,
     jvp_of,
     trace,
     vjp_of,
@@ -29,14 +29,12 @@ from jaxsplice._core.masks import (
     only,
     parts,
     present,
-    replaced,
     scattered,
     without_gaps,
 )
 from jaxsplice._core.sums import Cotangents
 from jaxsplice._core.types import ArrayType, filled
 from jaxsplice._errors import Error
-from jaxsplice._jax import rules
 from jaxsplice._ops.call import Call
 from jaxsplice._ops.pull_back import pull_back
 
@@ -216,39 +214,6 @@ def _lacks_reverse_rule(function: Function) -> bool:
     return _lacks_forward_rule(function) and not function.definition.vjp.get()
 
 
-def _looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var]) -> bool:
-    """Whether JAX can transpose each of its own operations that these inputs pass through."""
-    reached = set(inputs)
-    for eqn in jaxpr.eqns:
-        fed = tuple(isinstance(each, Var) and each in reached for each in eqn.invars)
-        if not any(fed):
-            continue
-        reached.update(eqn.outvars)
-        bodies = list(jaxprs_in_params(eqn.params))
-        for body in bodies:  # Its parameters are the equation's last operands.
-            pairs = zip(body.invars[::-1], fed[::-1], strict=False)
-            if not _looks_linear(body, [each for each, is_fed in pairs if is_fed]):
-                return False
-        if not (bodies or any(functions_in([eqn])) or _transposes(eqn, fed)):
-            return False
-    return True
-
-
-def _transposes(eqn: JaxprEqn, linear: Mask) -> bool:
-    def transposed(*operands: Array) -> object:
-        def apply(*moving: Array) -> object:
-            return rules.apply_equation(eqn, *replaced(operands, linear, moving))
-
-        moving = only(linear, operands)
-        return jax.linear_transpose(apply, *moving)(apply(*moving))
-
-    try:
-        jax.make_jaxpr(transposed)(*(each.aval for each in eqn.invars))
-    except Exception:  # JAX has many ways to say that it cannot transpose something.
-        return False
-    return True
-
-
 class _PullbackOperands(NamedTuple, Generic[T]):
     residuals: tuple[T, ...]
     primals: tuple[T, ...]
@@ -322,7 +287,7 @@ class Pullback(Function):
             return False
         _, inputs = parts(self.traced.invars, len(self.linear.residuals))
         lacking = any(map(lacks_rule, functions_fed_by(self.traced, inputs)))
-        return lacking and _looks_linear(self.traced, inputs)
+        return lacking and looks_linear(self.traced, inputs)
 
     def is_exact_in_reverse_alone(self, perturbed: Mask) -> bool:
         """Whether the cotangents pass through an op whose only rule is a VJP, which may clip."""
@@ -364,7 +329,7 @@ class Pullback(Function):
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
         _, inputs = parts(self.traced.invars, len(self.linear.residuals))
-        if not _looks_linear(self.traced, only(wanted.cotangents, inputs)):
+        if not looks_linear(self.traced, only(wanted.cotangents, inputs)):
             raise Error(
                 f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
                 " something to the cotangent that is not linear, such as clipping or comparing it."

@@ -208,6 +208,12 @@ def opened(closed: ClosedJaxpr) -> tuple[Jaxpr, list[Array]]:
     return jaxpr, list(itertools.compress(closed.consts, used))
 
 
+def without_dead_code(jaxpr: Jaxpr) -> Jaxpr:
+    """A jaxpr with the same parameters, that computes only what its results need."""
+    live: Jaxpr = _drop_dead_code(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
+    return live
+
+
 def apply_equation(eqn: JaxprEqn, *operands: Array) -> Sequence[Array]:
     """Binds an equation's primitive again, with other operands."""
     with eqn.ctx.manager:
