@@ -41,6 +41,20 @@ def test_methods_and_taps_run_once_in_order(Store, jit, kind):
     assert shard_shape(sharded) == (4 // mesh.size,)
 
 
+def test_what_a_tap_gathers_stays_sharded_for_the_rest_of_the_program(jit):
+    x, seen = put(make_mesh(x=2), random(4, 3), "x"), []
+
+    @jit
+    def step(x):
+        hidden = jnp.sin(x)
+        js.tap(seen.append, hidden)
+        return jnp.cos(hidden)
+
+    assert shard_shape(step(x)) == shard_shape(x)
+    js.sync()
+    assert_close(seen, [np.sin(x)])
+
+
 @kinds
 def test_a_backward_write_sees_the_whole_batch_once(Store, kind):
     mesh, store = make_mesh(kind, x=4), Store()

@@ -6,9 +6,10 @@ import jax
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import sdy
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
-from jaxsplice._jax import meshes, mlir
+from jaxsplice._jax import meshes, mlir, partitioner
 
 
 def lower(
@@ -21,9 +22,21 @@ def lower(
         body = jax.shard_map(
             body, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=free, check_vma=False
         )
+        values = list(map(_set_apart, values))
     with jax.sharding.use_abstract_mesh(mesh), meshes.untracked_varying_axes():
         plain = [ShapedArray(aval.shape, aval.dtype) for aval in context.operands]
         return context.with_types(plain, context.results).lower(body, values)
+
+
+def _set_apart(value: ir.Value) -> ir.Value:
+    """The same array, for a shard_map to gather.
+
+    Given the array itself, XLA would compute it whole on each device, and all that follows from it.
+    """
+    if not partitioner.is_shardy():
+        return value
+    neither = ir.IntegerAttr.get(ir.IntegerType.get_signless(32), 0)
+    return sdy.propagation_barrier(value, neither)
 
 
 def mesh_of(context: mlir.Context) -> AbstractMesh:
