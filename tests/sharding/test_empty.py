@@ -80,3 +80,12 @@ def test_a_shard_map_that_takes_and_gives_nothing_needs_its_mesh_set(jit):
         greet()
     js.sync()
     assert sorted(seen) == list(range(mesh.size))
+
+
+def test_a_tap_in_a_pmap_needs_a_mapped_argument():
+    x, seen = jax.numpy.arange(jax.device_count()), []
+    with pytest.raises(js.Error, match=r"pmap .* Give it a mapped argument"):
+        jax.pmap(lambda x: js.tap(seen.append, "here"))(x)
+    jax.pmap(lambda x: js.tap(seen.append, "here", after=x))(x)
+    js.sync()
+    assert seen == ["here"] * len(x)

@@ -37,9 +37,9 @@ def lower(
         return call.lower(context, values)
     if context.lacks_mesh_devices:
         raise Error(
-            f"{call.title} is in a shard_map over {context.total_devices} devices, but JAX does not"
-            " compile this program for them, since it uses no array that is there. Call it inside"
-            " `with jax.set_mesh(mesh):`"
+            f"{call.title} is in a shard_map or pmap over {context.total_devices} devices, but JAX"
+            " does not compile this program for them, since it uses no array that is there. Give"
+            " it a mapped argument, or call the shard_map inside `with jax.set_mesh(mesh):`"
         )
     mesh = whole.mesh_of(context)
     free = tuple(mesh.auto_axes)
