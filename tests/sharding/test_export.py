@@ -85,6 +85,21 @@ def test_symbolic_sizes_on_a_mesh():
     assert_close(found, twin(random(3, 2), random(8, 2)))
 
 
+@pytest.mark.several_devices(2)
+def test_symbolic_sizes_on_a_mesh_for_an_op_that_throws():
+    source = 'void half(float x, float& y) { if (x < 0) throw "negative"; y = x / 2; }'
+    half, mesh = js.native(source, "half(x: f32) -> f32").half, make_mesh(x=2)
+    x = put(mesh, np.arange(4, dtype=np.float32), "x")
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b"), x.dtype, sharding=x.sharding)
+    mapped = jax.shard_map(half, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    if jax.__version_info__ >= (0, 12):  # Before, JAX fills in no size inside a shard_map.
+        assert_close(_export(mapped, like).call(x), x / 2)
+    total = _export(lambda x: half(x).sum(), like).call
+    with pytest.raises(Exception, match="negative"):
+        float(total(x - 1))
+    assert total(x) == 3
+
+
 def test_several_platforms():
     op = subject("native batch, reference")
     exported = _export(op, random(3, 2), random(2), platforms=["cuda", "cpu"])

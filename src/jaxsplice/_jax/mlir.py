@@ -35,6 +35,7 @@ OPS.expect(
 OPS.expect(
     f"{_MLIR}:ModuleContext",
     *("axis_context", "platforms", "lowering_parameters", "keepalives", "add_keepalive"),
+    "shape_poly_state",
 )
 
 _TokenSet = ORDER.find(f"{_MLIR}:TokenSet")
@@ -86,6 +87,11 @@ class Context:
     @property
     def for_export(self) -> bool:
         return bool(self._program.lowering_parameters.for_export)
+
+    @property
+    def takes_cond_in_shard_map(self) -> bool:
+        """Before 0.12, jaxlib crashes on one as it fills in a program's symbolic sizes."""
+        return jax.__version_info__ >= (0, 12) or not self._program.shape_poly_state.dim_vars
 
     @property
     def is_only_for_cpu(self) -> bool:

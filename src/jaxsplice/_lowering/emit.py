@@ -173,9 +173,7 @@ def emit(
             functions=context.host_callbacks,
         )
     )
-    # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
-    known = call.ordered or context.automatic_devices == 1 or partitioner.is_available()
-    if can_fail and context.total_devices > 1 and known:
+    if can_fail and context.total_devices > 1 and _can_share_failure(context, call):
         call = dataclasses.replace(call, attributes=(*call.attributes, (stored.FAILS, "1")))
     if context.automatic_devices < context.total_devices:  # Inside a shard_map.
         call = dataclasses.replace(call, attributes=(*call.attributes, (stored.SHARD, "1")))
@@ -185,3 +183,10 @@ def emit(
     else:
         results = per_shard.lower(context, values, call, batch)
     return list(map(context.sharded_as, results, context.results))
+
+
+def _can_share_failure(context: mlir.Context, call: CustomCall) -> bool:
+    if not context.takes_cond_in_shard_map:  # Sharing adds one, unless XLA is to split the call.
+        return context.shard_map_mesh is None and per_shard.is_splittable(context)
+    # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
+    return call.ordered or context.automatic_devices == 1 or partitioner.is_available()

@@ -31,10 +31,7 @@ def lower(
     context: mlir.Context, values: Sequence[ir.Value], call: CustomCall, batch: Shape
 ) -> list[ir.Value]:
     """Every array has the axes of `batch` first, of size 1 where it is shared."""
-    sizes = [size for aval in (*context.operands, *context.results) for size in aval.shape]
-    # A rule needs an operand. It states every size, and cannot state one that is symbolic or zero.
-    stated = bool(values) and all(isinstance(size, int) and size > 0 for size in sizes)
-    can_split, fails = stated and partitioner.is_available(), stored.FAILS in dict(call.attributes)
+    can_split, fails = is_splittable(context), stored.FAILS in dict(call.attributes)
     # A call that every device makes in full can also fail in one process, or on one device first.
     if context.automatic_devices == 1 or not (fails or (can_split and math.prod(batch) > 1)):
         return call.lower(context, values)
@@ -42,6 +39,14 @@ def lower(
         return whole.lower(context, values, lambda *operands: call(operands, context.results))
     types = [tensor_type(aval.shape, aval.dtype) for aval in context.results]
     return _emit(Placeholder(len(batch), context.total_devices, call), values, types)
+
+
+def is_splittable(context: mlir.Context) -> bool:
+    """Whether XLA can be given a rule by which to split the call."""
+    sizes = [size for aval in (*context.operands, *context.results) for size in aval.shape]
+    # A rule needs an operand. It states every size, and cannot state one that is symbolic or zero.
+    stated = bool(context.operands) and all(isinstance(size, int) and size > 0 for size in sizes)
+    return stated and partitioner.is_available()
 
 
 def reporting(placeholder: ir.Operation, groups: str) -> list[ir.Value]:
