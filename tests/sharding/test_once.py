@@ -239,3 +239,17 @@ def test_a_failure_reaches_the_caller_and_leaves_no_device_waiting():
         """,
         timeout=30,
     )
+
+
+@FOUR
+def test_a_program_with_two_meshes(jit):
+    x, seen = random(4, 4), []
+
+    @jit
+    def step(a, b):
+        js.tap(seen.append, a + b)
+        return a * b
+
+    found = step(put(make_mesh(x=4), x, "x"), put(make_mesh(a=2, b=2), x, "a", "b"))
+    js.sync()
+    assert_close([found, seen], [x * x, [2 * x]])

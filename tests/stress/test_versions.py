@@ -112,7 +112,6 @@ def lost_without(path, change="delattr(owner, last)"):
             pytest.param(*case, marks=pytest.mark.soak)
             for case in [
                 ("jax._src.interpreters.pxla:ExecuteReplicated", ORDERED),
-                ("jax._src.dispatch:prim_requires_devices_during_lowering", ORDERED),
                 ("jax.interpreters.mlir:TokenSet", ORDERED),
                 ("jax._src.interpreters.partial_eval:JaxprStackFrame", ORDERED),
                 ("jax._src.core:trace_ctx.is_top_level", ORDERED),

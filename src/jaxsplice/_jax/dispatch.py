@@ -10,6 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
@@ -58,10 +59,27 @@ class Run(Protocol):
         """Launches a program in its turn, and gives its results. `kept` is what it keeps alive."""
 
 
+@dataclass(frozen=True)
+class WhenPlaced:
+    """A program that keeps this alive tells it its devices, before it first starts on them.
+
+    A lowering rule could ask for them, but JAX would then refuse a program that has two meshes.
+    """
+
+    tell: Callable[[tuple[jax.Device, ...]], None]
+
+
 def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
     """Has `run` start each program that has our effect, and `jax.effects_barrier` call `wait`."""
     ORDER.require()
     start, barrier = _Program.__call__, type(_tokens).block_until_ready
+    construct = _Program.__init__
+
+    def make(program: Any, *args: object, **kwargs: object) -> None:
+        construct(program, *args, **kwargs)
+        for each in program.keepalive or ():
+            if isinstance(each, WhenPlaced):
+                each.tell(tuple(program._local_devices))
 
     def start_in_turn(program: Any, *args: object) -> Sequence[Array]:
         if effects.ORDERED not in program.ordered_effects:
@@ -89,7 +107,7 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
         finally:
             barrier(tokens)
 
-    _Program.__call__ = start_in_turn
+    _Program.__init__, _Program.__call__ = make, start_in_turn
     type(_tokens).block_until_ready = wait_for_all
 
 

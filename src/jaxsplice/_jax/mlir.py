@@ -42,10 +42,7 @@ _TokenSet = ORDER.find(f"{_MLIR}:TokenSet")
 _token_type = ORDER.find(f"{_MLIR}:token_type")
 _TOKEN: AbstractToken = ORDER.find("jax._src.core:abstract_token")
 ORDER.expect(f"{_MLIR}:TokenSet", "get", "update_tokens")
-ORDER.expect(f"{_MLIR}:ShardingContext", "device_assignment")
 ORDER.expect(f"{_MLIR}:ModuleContext", "module", "symbol_table", "host_callbacks")
-# The primitives whose programs JAX lowers again for each choice of devices.
-_needs_devices = ORDER.find("jax._src.dispatch:prim_requires_devices_during_lowering", set())
 
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")  # Attributes of a program's arguments.
 
@@ -142,11 +139,6 @@ class Context:
         return self.total_devices // math.prod(sizes[name] for name in self.manual_axes)
 
     @property
-    def devices(self) -> tuple[jax.Device, ...]:
-        """The program's devices. Only a rule defined with `for_each_placement` has them."""
-        return tuple(self._program.axis_context.device_assignment)
-
-    @property
     def module(self) -> ir.Module:
         return self._program.module
 
@@ -236,12 +228,12 @@ def define_lowering(
     rule: Callable[..., Sequence[ir.Value]],
     *,
     platforms: Sequence[str] = (),
-    for_each_placement: bool = False,
+    cacheable: bool = True,
 ) -> None:
     """`rule(context, values, **params)` emits the primitive, and gives its results.
 
     When a program is for several platforms, the rule runs once for each of `platforms`, and once
-    for the rest. With `for_each_placement` it runs again for each choice of devices.
+    for the rest. Unless `cacheable`, its code is emitted in place, not as a function.
     """
 
     def on(platform: str | None) -> Callable[..., Sequence[ir.Value]]:
@@ -255,9 +247,7 @@ def define_lowering(
 
     with OPS.setting_up("a known way to register a lowering"):
         for platform in (*platforms, None):
-            _register(primitive, on(platform), platform, cacheable=not for_each_placement)
-    if for_each_placement:
-        _needs_devices.add(primitive)
+            _register(primitive, on(platform), platform, cacheable=cacheable)
 
 
 def padded(orders: Sequence[AxisOrder], count: int) -> list[AxisOrder]:

@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 from jax.extend.mlir import ir
 from jax.typing import ArrayLike
 
-from jaxsplice._jax import constructs, effects, mlir, rules, traces
+from jaxsplice._jax import constructs, dispatch, effects, mlir, rules, traces
 from jaxsplice._order import queue
 from jaxsplice._order.barrier import Devices
 
@@ -36,7 +36,7 @@ class Placements:
         self._lock = threading.Lock()
 
     def add(self, devices: Devices) -> None:
-        """Called while lowering, and so before the first program on `devices` starts."""
+        """Called once a program is compiled, before the first program on `devices` starts."""
         with self._lock:
             if devices not in self.seen:
                 self.seen.append(devices)
@@ -107,10 +107,10 @@ def _lower(
     def program(*operands: Array) -> list[ArrayLike]:
         return [*jax.core.eval_jaxpr(jaxpr, (), *operands), np.zeros(_DONE.shape, _DONE.dtype)]
 
-    placements.add(context.devices)
+    context.keep_alive(dispatch.WhenPlaced(placements.add))
     return context.with_new_tokens().lower(program, values)
 
 
 constructs.EXEMPT.add(_sealed_p)
 rules.declare_low(_sealed_p)
-mlir.define_lowering(_sealed_p, _lower, for_each_placement=True)
+mlir.define_lowering(_sealed_p, _lower, cacheable=False)
