@@ -31,9 +31,11 @@ def lower(
     context: mlir.Context, values: Sequence[ir.Value], call: CustomCall, batch: Shape
 ) -> list[ir.Value]:
     """Every array has the axes of `batch` first, of size 1 where it is shared."""
+    if context.automatic_devices == 1:
+        return call.lower(context, values)
     can_split, fails = is_splittable(context), stored.FAILS in dict(call.attributes)
     # A call that every device makes in full can also fail in one process, or on one device first.
-    if context.automatic_devices == 1 or not (fails or (can_split and math.prod(batch) > 1)):
+    if not (fails or (can_split and math.prod(batch) > 1)):
         return call.lower(context, values)
     if not can_split:  # `together.py` shares the failures of any call that is in a shard_map.
         return whole.lower(context, values, lambda *operands: call(operands, context.results))
