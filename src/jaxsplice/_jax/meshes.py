@@ -34,7 +34,9 @@ concrete_mesh: Callable[[], Mesh] = Feature("ordered calls on several devices").
 """The mesh of jax.set_mesh. The public function refuses to run under a trace."""
 
 _check_vma = MESHES.find("jax._src.config:_check_vma")
-_InShardMap = OPS.find("jax.interpreters.mlir:SPMDAxisContext")
+
+InShardMap = OPS.find("jax.interpreters.mlir:SPMDAxisContext")
+"""The axis context of code that is lowered inside a shard_map."""
 
 
 def tracks_varying_axes() -> bool:
@@ -57,7 +59,7 @@ def axes_that_lose_order(context: Any) -> tuple[str, ...]:
     `context` is JAX's `ModuleContext`. JAX 0.10 has this fault, and so has the older partitioner.
     """
     axes = context.axis_context
-    if not isinstance(axes, _InShardMap) or axes.mesh.size == 1:
+    if not isinstance(axes, InShardMap) or axes.mesh.size == 1:
         return ()
     free = tuple(name for name in axes.mesh.axis_names if name not in axes.manual_axes)
     if not partitioner.is_shardy():

@@ -15,13 +15,12 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.sharding import AbstractMesh
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxsplice._jax import effects, finished
+from jaxsplice._jax import effects, finished, meshes
 from jaxsplice._jax.features import OPS, ORDER
 
 _MLIR = "jax.interpreters.mlir"
 _register = OPS.find(f"{_MLIR}:register_lowering")
 _lower_function = OPS.find(f"{_MLIR}:lower_fun")
-_InShardMap = OPS.find(f"{_MLIR}:SPMDAxisContext")
 _element_type = OPS.find(f"{_MLIR}:dtype_to_ir_type")
 constant: Callable[[ArrayLike], ir.Value] = OPS.find(f"{_MLIR}:ir_constant")
 OPS.expect(f"{_MLIR}:SPMDAxisContext", "mesh", "manual_axes")
@@ -109,7 +108,7 @@ class Context:
     def shard_map_mesh(self) -> AbstractMesh | None:
         """The mesh of the shard_map that this code is inside, if any."""
         axes = self._program.axis_context
-        return axes.mesh.abstract_mesh if isinstance(axes, _InShardMap) else None
+        return axes.mesh.abstract_mesh if isinstance(axes, meshes.InShardMap) else None
 
     @property
     def manual_axes(self) -> frozenset[str]:
