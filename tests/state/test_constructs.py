@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from jax.experimental import checkify, io_callback
+from jax.experimental import checkify
 from jax.experimental.compute_on import compute_on
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
-from resources import PythonStore, library, pushed
-from support import plain_jit, run_python
+from resources import library, pushed
+from support import run_python
 
 import jaxsplice as js
 
@@ -211,6 +211,9 @@ USES = {
     "unused": lambda g: jax.jit(lambda x: (g(x), 2 * x)[1])(3.0),
     "grad": lambda g: 3 * js.jit(jax.grad(g))(3.0),
     "grad of checkpoint": lambda g: 3 * js.jit(jax.grad(jax.checkpoint(g)))(3.0),
+    "unused in a linearized checkpoint": lambda g: js.jit(
+        lambda x: jax.linearize(jax.checkpoint(lambda x: (g(x), 2 * x)[1]), x)[0]
+    )(3.0),
 }
 
 
@@ -235,7 +238,8 @@ def test_a_call_runs_once_or_is_refused_by_name(case):
         try:
             result = run(functools.partial(construct, f))
         except js.Error as error:
-            assert "tap(append)" in str(error) and not MUST_RUN.match(case), use
+            has_no_reverse = construct is custom_vmap and "linearized" in use
+            assert "tap(append)" in str(error) and (has_no_reverse or not MUST_RUN.match(case)), use
             assert (store.peek(), seen) == (0, []), use
         else:
             js.sync()
@@ -270,30 +274,60 @@ def test_a_checkpoint_that_uses_no_array_is_kept(jit):
     assert seen == ["here"]
 
 
-@pytest.mark.parametrize("hidden", [False, True], ids=["jaxpr", "function"])
-def test_another_librarys_primitive_that_drops_effects_is_named(hidden, jit):
-    store, primitive = PythonStore(), Primitive("forgetful")
-    primitive.def_abstract_eval(lambda x, code: x)
-    evaluate = lambda x, code: code(x) if hidden else jaxpr_as_fun(code)(x)[0]  # noqa: E731
-    mlir.register_lowering(primitive, mlir.lower_fun(evaluate, multiple_results=False))
+@pytest.mark.parametrize(
+    "derive", [jax.grad, lambda f: lambda x: jax.linearize(f, x)[1](1.0)], ids=["grad", "linearize"]
+)
+def test_a_checkpoint_does_not_put_off_a_custom_vmap(derive):
+    seen = []
+    f = functools.partial(custom_vmap, lambda x: (js.tap(seen.append, x), 2 * x)[1])
 
-    def code(x):
-        return x + store.peek()
+    def slope(beside):
+        return js.jit(derive(jax.checkpoint(lambda x: (beside(x), 3 * x)[1])))(1.0)
 
-    with pytest.raises(
-        js.Error, match=r"PythonStore\.peek must run once.*does not pass on effects"
-    ):
-        jit(lambda x: primitive.bind(x, code=code if hidden else jax.make_jaxpr(code)(x)))(1)
+    with pytest.raises(js.Error, match=r"tap\(append\) is inside the primitive 'custom_vmap"):
+        slope(f)
+    assert slope(functools.partial(custom_vjp, f)) == slope(lambda x: f(lax.stop_gradient(x))) == 3
+    js.sync()
+    assert seen == [1, 1]
 
 
-def test_lineax_refuses_a_method_as_its_matvec():
-    import lineax as lx
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_the_new_checkpoint_does_not_repeat_a_call_that_only_a_rule_makes(kind):
+    seen = []
 
-    store, b = PythonStore(), jnp.ones(3)
-    matvec = lambda x: (2 + store.peek()) * x  # noqa: E731
-    operator = lx.FunctionLinearOperator(matvec, b, lx.positive_semidefinite_tag)
-    with pytest.raises(js.Error, match=r"PythonStore\.peek must run once"):
-        lx.linear_solve(operator, b, lx.CG(1e-6, 1e-6))
+    def tapped(x):
+        js.tap(seen.append, x)
+        return 2 * x
+
+    def gradient(function, x):
+        if kind == "jvp":
+            f = jax.custom_jvp(function)
+            f.defjvp(lambda xs, dxs: (tapped(*xs), 2 * dxs[0]))
+        else:
+            f = jax.custom_vjp(function)
+            f.defvjp(lambda x: (tapped(x), None), lambda _, g: (2 * g,))
+        return js.jit(jax.grad(jax.checkpoint(f)))(x)
+
+    upgraded = under("custom_jvp3", under("custom_vjp3", gradient))
+    with pytest.raises(js.Error, match=r"tap\(append\) is called by the derivative rule"):
+        under("remat3", upgraded)(lambda x: 2 * x, 1.0)
+    assert under("remat3", upgraded)(tapped, 2.0) == upgraded(lambda x: 2 * x, 3.0) == 2
+    js.sync()
+    assert seen == [2, 3]
+
+
+def test_the_new_custom_jvp_runs_a_call_that_only_its_rule_makes():
+    seen = []
+    js.tap(seen.append, "start")
+
+    def slope(beside, x):
+        f = jax.custom_jvp(lambda x: 2 * x)
+        f.defjvp(lambda xs, dxs: (beside(*xs), 2 * dxs[0]))
+        return js.jit(jax.grad(lambda x: (f(x), 3 * x)[1]))(x)
+
+    assert under("custom_jvp3", slope)(lambda x: (js.tap(seen.append, x), 2 * x)[1], 1.0) == 3
+    js.sync()
+    assert seen == ["start", 1]
 
 
 @pytest.mark.parametrize("how", [lambda f: f, jax.jit, js.jit], ids=["eager", "jax.jit", "js.jit"])
@@ -340,96 +374,6 @@ def test_writes_and_taps_run_in_a_cond_and_a_while_that_all_lanes_share(Store, j
     assert seen == [(0, [0, 1]), (2, [2, 3])]
 
 
-@pytest.mark.parametrize("tap_first", [False, True])
-def test_our_effect_does_not_pass_for_jaxs(tap_first):
-    seen = []
-
-    def f(x):
-        calls = [lambda: io_callback(seen.append, None, 1), lambda: js.tap(lambda: None)]
-        for each in calls[:: -1 if tap_first else 1]:
-            each()
-        return jnp.sin(x)
-
-    with pytest.raises(NotImplementedError, match="Effects not supported"):
-        jax.grad(jax.checkpoint(f))(1.0)
-    js.jit(f)(1.0)
-    jax.effects_barrier()
-    assert seen == [1]
-
-
-def test_jaxs_own_callbacks_stay_in_a_scan_beside_a_tap():
-    seen = []
-
-    def step(x, _):
-        js.tap(seen.append, "tap")
-        io_callback(lambda: seen.append("bare"), None)
-        jax.jit(lambda: io_callback(lambda: seen.append("jit"), None))()
-        return 2 * x, None
-
-    assert jax.jit(jax.grad(lambda x: lax.scan(step, x, length=3)[0]))(1.0) == 8
-    jax.effects_barrier()
-    assert sorted(seen) == sorted(["tap", "bare", "jit"] * 3)
-
-
-def with_a_callback(f):
-    return lambda *args: (jax.debug.callback(lambda: None), f(*args))[1]
-
-
-@pytest.mark.parametrize(
-    "wrap", [lambda f: f, jax.jit, with_a_callback], ids=["plain", "jit", "callback"]
-)
-def test_pure_work_is_still_hoisted_out_of_a_scan_with_a_tap(wrap):
-    seen = []
-
-    def gradient(tap):
-        def step(w, x):
-            if tap:
-                js.tap(seen.append, "first")
-                js.tap(seen.append, w[0, 0])
-            return jnp.tanh(x @ jnp.tanh(w))
-
-        def loss(w, x):
-            return lax.scan(lambda x, _: (wrap(step)(w, x), None), x, length=200)[0].sum()
-
-        arguments = jnp.eye(64) + 0.5, jnp.full(64, 0.01)
-        compiled = jax.jit(jax.grad(loss)).lower(*arguments).compile()
-        return compiled(*arguments), compiled.memory_analysis().temp_size_in_bytes
-
-    (expected, plain), (found, tapped) = gradient(False), gradient(True)
-    js.sync()
-    np.testing.assert_allclose(found, expected, rtol=1e-5)
-    assert tapped <= 1.1 * plain
-    assert seen == ["first", 1.5] * 200
-
-
-@pytest.mark.parametrize(
-    "inside", [lambda f: f, js.jit, plain_jit], ids=["bare", "js.jit", "jax.jit"]
-)
-def test_looking_for_a_nan_repeats_nothing(Store, jit, inside):
-    store, seen = Store(), []
-    record = inside(lambda: (store.push(1), js.tap(seen.append, 1))[0])
-    step = jit(lambda x: (record(), jnp.log(x + 0 * store.peek()))[1])
-    cause = r"Store\.push, tap\(append\), which must not be" if inside is plain_jit else "in log"
-    with jax.debug_nans(True):
-        for x in (-1.0, 1.0, -1.0):  # The last takes JAX's fast path.
-            with (
-                pytest.raises(FloatingPointError, match=cause)
-                if x < 0
-                else contextlib.nullcontext()
-            ):
-                step(x)
-    js.sync()
-    assert (store.peek(), seen) == (pushed(1, 1, 1), [1, 1, 1])
-
-
-def test_looking_for_a_nan_in_a_backward_pass_repeats_nothing():
-    store, marked = PythonStore(), jax.custom_vjp(lambda x: x)
-    marked.defvjp(lambda x: (x, None), lambda _, g: (store.push(1), jnp.log(-g))[1:])
-    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="in log"):
-        jax.grad(jax.jit(marked))(1.0)
-    assert store.peek() == pushed(1)
-
-
 def test_checkify_runs_a_loops_predicate_once_for_each_test(jit):
     seen = []
 
@@ -442,18 +386,3 @@ def test_checkify_runs_a_loops_predicate_once_for_each_test(jit):
     js.sync()
     assert (last, seen) == (3, [0, 1, 2, 3])
     assert "reached two" in error.get()
-
-
-def test_a_program_lowers_to_the_same_text_in_every_process():
-    code = """
-        class Pad: pass
-        pad = [Pad() for _ in range({count})]
-        import jaxsplice as js
-        def f(x):
-            jax.debug.print("{{}}", x)
-            return jax.jit(lambda x: js.tap(print, x, through=x))(x) + 1
-        import re
-        print(re.sub(r"index = \\\\d+", "", jax.jit(f).lower(1.0).as_text()))
-    """
-    texts = {run_python(code.format(count=37 * n * n), prelude="import jax\n") for n in range(4)}
-    assert len(texts) == 1

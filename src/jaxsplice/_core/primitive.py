@@ -10,7 +10,7 @@ from jax.extend.mlir import ir
 from jaxsplice._core.function import Function, call_p, jvp_p, under_its_settings
 from jaxsplice._core.levels import ItemFunction, Levels
 from jaxsplice._core.masks import Mask, present
-from jaxsplice._jax import mlir, rules
+from jaxsplice._jax import mlir, rehearsals, rules
 
 
 def _abstract_eval(
@@ -21,6 +21,7 @@ def _abstract_eval(
 
 @under_its_settings
 def _evaluate(*operands: Array, function: Function, levels: tuple[Levels, ...]) -> list[Array]:
+    rehearsals.check_linen_trial(function.effects)
     return function.as_results(levels, operands, function.run_eagerly(levels, operands))
 
 

@@ -14,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, Effect, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.extend.core.primitives import cond_p, linear_solve_p, while_p
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import meshes, rules
+from jaxsplice._jax import meshes, rehearsals, rules
 from jaxsplice._jax.effects import ORDERED, calls_in, foreign, writes_in
 from jaxsplice._jax.features import ORDER, Feature
 
@@ -60,6 +60,9 @@ def _patch_tracing() -> None:
 
     def add_checked(frame: object, eqn: JaxprEqn) -> None:
         if ORDERED in eqn.effects:
+            if module := rehearsals.pure_primitive():
+                _refuse_dropped(eqn.effects, f"a primitive of {module}")
+            rehearsals.check_linen_trial(eqn.effects, frame)
             # Only vmap makes a loop whose predicate has lanes.
             if eqn.primitive is while_p and eqn.params["cond_jaxpr"].out_avals[0].shape:
                 _refuse_writes(eqn.effects, "while_loop", "Use lax.scan with a fixed length")

@@ -14,14 +14,16 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, Var
 from jax.extend.core.primitives import linear_solve_p
 
+from jaxsplice._errors import Error
 from jaxsplice._jax import rules
-from jaxsplice._jax.effects import ORDERED
+from jaxsplice._jax.effects import ORDERED, calls_in
 from jaxsplice._jax.features import ORDER, Feature
 
 _partial_eval = ORDER.find("jax._src.interpreters.partial_eval:")
 _split_checkpoint = ORDER.find(
     "jax._src.interpreters.partial_eval:_partial_eval_jaxpr_custom_cached"
 )
+_UsersVmapRule = ORDER.find("jax._src.custom_batching:ClosedRule")
 # Only in versions where lax.custom_root is a high-level primitive.
 _Root = Feature("").find("jax._src.lax.control_flow.solves:CustomRoot", fallback=())
 _CustomJvp = Feature("").find("jax._src.hijax:CustomJVPTraced", fallback=())
@@ -100,7 +102,7 @@ def _patch_high_level() -> None:
     """Linearizes two high-level primitives by splitting their JVP, if they have ordered calls.
 
     custom_root's own rule hides what it puts off. In JAX 0.11, that of `jax_custom_jvp3` runs the
-    function again in the backward pass.
+    user's rule only in the backward pass, and nothing shows before then what that rule calls.
     """
     own = _linearizations[rules.high_level_p]
     # JAX's general rule cannot pass on a parameter named `_prim`, so this has it by another name.
@@ -112,7 +114,9 @@ def _patch_high_level() -> None:
         inner = _prim
         while isinstance(inner, rules.Batched):
             inner = inner.prim
-        repeats = isinstance(inner, _CustomJvp) and ORDERED in inner.effects
+        repeats = isinstance(inner, _CustomJvp) and (
+            ORDERED in inner.effects or jax.__version_info__ < (0, 12)
+        )
         if repeats or (isinstance(inner, _Root) and _has_ordered_calls(inner)):
             return _linearize_by_jvp(root_p, *args, root=_prim)
         return own(*args, _prim=_prim)
@@ -149,7 +153,16 @@ def _disguised(eqn: JaxprEqn) -> JaxprEqn:
     if not may_read or eqn.primitive in rules.checkpoint_rules:
         return eqn
     guard = _guard_of(Deferred(eqn.primitive, eqn.params))
-    return eqn.replace(primitive=_guarded_p, params={"eqn": eqn, "guard": guard}) if guard else eqn
+    if guard or _is_fused(eqn):
+        return eqn.replace(primitive=_guarded_p, params={"eqn": eqn, "guard": guard})
+    return eqn
+
+
+def _is_fused(eqn: JaxprEqn) -> bool:
+    """Whether it may be a JVP that gives results and tangents in one inseparable step."""
+    if eqn.primitive.name == "custom_vmap_call":
+        return not isinstance(eqn.params["rule"], _UsersVmapRule)
+    return eqn.primitive.name in ("run_state", "remat_opt")
 
 
 def _stage_in_checkpoint(
@@ -159,6 +172,12 @@ def _stage_in_checkpoint(
     late = [any(unknown)] * len(eqn.outvars)
     if not any(unknown):
         return eqn, None, late, late, []
+    if _is_fused(eqn):
+        raise Error(
+            f"{calls_in(eqn.effects)} is inside the primitive '{eqn.primitive}', which JAX cannot"
+            " linearize or differentiate in reverse. Put a jax.custom_vjp around that, or pass its"
+            " arguments through jax.lax.stop_gradient"
+        )
 
     def checked(note: Array, *operands: Array) -> Sequence[Array]:
         return guard.around(note, lambda xs: rules.apply_equation(eqn, *xs), operands, unknown)

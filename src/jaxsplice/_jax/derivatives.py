@@ -26,6 +26,8 @@ _split_jaxpr = ORDER.find("jax._src.interpreters.partial_eval:partial_eval_jaxpr
 _dead_code_rules = ORDER.find("jax._src.interpreters.partial_eval:dce_rules")
 _checkpoint_p = ORDER.find("jax._src.ad_checkpoint:remat_p")
 _NewCheckpoint = ORDER.find("jax._src.ad_checkpoint:RematTraced")
+_checkpoints = ORDER.find("jax._src.ad_checkpoint:")
+_prune_replay = ORDER.find("jax._src.ad_checkpoint:dce")
 
 
 def patch_derivatives() -> None:
@@ -70,7 +72,17 @@ def _patch_new_checkpoint() -> None:
             policy=checkpoint.policy,
         )
 
-    _NewCheckpoint.__call__ = call
+    def prune(replay: jax.stages.Traced, *args: object) -> object:
+        """A call that only a rule makes first shows here, when it is too late to change course."""
+        if ORDERED in replay.jaxpr.effects:
+            raise Error(
+                f"{calls_in(replay.jaxpr.effects)} is called by the derivative rule of a function"
+                " that itself calls no resource or tap. With jax_remat3, jax.checkpoint would run"
+                " that rule again. Make the call in the function too, or turn that flag off"
+            )
+        return _prune_replay(replay, *args)
+
+    _NewCheckpoint.__call__, _checkpoints.dce = call, prune
 
 
 def _patch_checkpoint(

@@ -15,10 +15,11 @@ from typing import Any, Protocol
 
 import jax
 from jax import Array
+from jax.extend.core import Effect
 from jax.extend.core.primitives import jit_p
 
 from jaxsplice import _runtime
-from jaxsplice._jax import effects
+from jaxsplice._jax import effects, rehearsals
 from jaxsplice._jax.features import ORDER, Feature
 
 _PROGRAM = "jax._src.interpreters.pxla:ExecuteReplicated"
@@ -85,8 +86,10 @@ def patch_dispatch(run: Run, wait: Callable[[], None]) -> None:
         if effects.ORDERED not in program.ordered_effects:
             return start(program, *args)
 
-        if rerun.active and (names := _writes.get(program)):
+        calls = _calls.get(program, frozenset())
+        if rerun.active and (names := effects.writes_in(calls)):
             raise cannot_rerun(names)
+        rehearsals.check_linen_trial(calls)
 
         def launch(args: Sequence[object]) -> tuple[Sequence[Array], Mark]:
             others = dict(_tokens.output_runtime_tokens)
@@ -130,8 +133,8 @@ class _Rerun(threading.local):
             self.active = outer
 
 
-# The writes and taps of each compiled program, which keeps no such list itself.
-_writes: weakref.WeakKeyDictionary[object, str] = weakref.WeakKeyDictionary()
+# The effects that name the calls of each compiled program, which keeps no such list itself.
+_calls: weakref.WeakKeyDictionary[object, frozenset[Effect]] = weakref.WeakKeyDictionary()
 
 rerun = _Rerun()
 """Whether `jax_debug_nans` is running a function of this thread again, to find a NaN's cause."""
@@ -158,7 +161,7 @@ def patch_nan_search() -> None:
         construct(program, *args, **kwargs)
         given = signature.bind(program, *args, **kwargs).arguments
         if effects.ORDERED in given["ordered_effects"]:
-            _writes[program] = effects.writes_in(given["unordered_effects"])
+            _calls[program] = frozenset(given["unordered_effects"])
 
     construct, signature = _Program.__init__, inspect.signature(_Program.__init__)
     if not {"ordered_effects", "unordered_effects"} <= set(signature.parameters):

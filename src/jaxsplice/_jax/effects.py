@@ -36,6 +36,7 @@ class _Named(_Effect):
 
     title: str
     writes: bool
+    has_results: bool
 
     def __hash__(self) -> int:
         return zlib.crc32(self.title.encode(errors="replace"))
@@ -51,9 +52,9 @@ ORDERED: Effect = _Ordered()
 TOKENS = frozenset([ORDERED] if jax.__version_info__ < (0, 11) else [ORDERED, _Ordered()])
 
 
-def of_call(title: str, *, writes: bool) -> frozenset[Effect]:
+def of_call(title: str, *, writes: bool, has_results: bool = False) -> frozenset[Effect]:
     """The effects of one ordered call. A tap counts as a write."""
-    return TOKENS | {_Named(title, writes)}
+    return TOKENS | {_Named(title, writes, has_results)}
 
 
 def calls_in(effects: Iterable[Effect]) -> str:
@@ -64,6 +65,11 @@ def calls_in(effects: Iterable[Effect]) -> str:
 def writes_in(effects: Iterable[Effect]) -> str:
     """The same for only its writes and taps. Empty if it has none."""
     return calls_in(each for each in effects if isinstance(each, _Named) and each.writes)
+
+
+def without_results(effects: Iterable[Effect]) -> set[Effect]:
+    """Those of the taps, and of the methods that return nothing."""
+    return {each for each in effects if isinstance(each, _Named) and not each.has_results}
 
 
 def foreign(effects: Iterable[Effect]) -> set[Effect]:

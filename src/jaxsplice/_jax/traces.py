@@ -20,10 +20,14 @@ ORDER.lacks += TOP_LEVEL.lacks
 
 def is_staging() -> bool:
     """Whether code is being traced into a program, and not run as it goes, as under eager vmap."""
-    trace = getattr(_context, "trace", None)
+    return program_of(getattr(_context, "trace", None)) is not None
+
+
+def program_of(trace: object) -> object:
+    """JAX's record of the program in which a trace's work ends up. None if that runs at once."""
     while trace is not None and not isinstance(trace, _Staging):
         trace = getattr(trace, "parent_trace", None)
-    return trace is not None
+    return getattr(trace, "frame", trace)
 
 
 def is_concrete(value: object) -> TypeGuard[jax.Array]:

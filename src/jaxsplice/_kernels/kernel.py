@@ -98,7 +98,8 @@ class Kernel(abc.ABC):
         if not self.is_ordered:
             return frozenset()
         ORDER.require()
-        return effects.of_call(self.signature.title, writes=self.access is not Access.READ)
+        signature, writes = self.signature, self.access is not Access.READ
+        return effects.of_call(signature.title, writes=writes, has_results=bool(signature.results))
 
     def layout(self, variant: Variant, value: _runtime.ValueType | None = None) -> _runtime.Layout:
         """The buffers that the runtime is to expect, and for a method of a value, its class."""

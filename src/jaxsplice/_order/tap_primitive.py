@@ -15,7 +15,7 @@ from jax.extend.mlir import ir
 from jaxsplice import _runtime
 from jaxsplice._core.masks import parts
 from jaxsplice._errors import Error
-from jaxsplice._jax import dispatch, effects, mlir, rules
+from jaxsplice._jax import dispatch, effects, mlir, rehearsals, rules
 from jaxsplice._kernels import cuda, python
 from jaxsplice._kernels.kernel import Access, Target
 from jaxsplice._kernels.views import Describer
@@ -54,6 +54,10 @@ class Tap:
     def __repr__(self) -> str:
         return self.title
 
+    @property
+    def effects(self) -> frozenset[Effect]:
+        return effects.of_call(self.title, writes=self.writes)
+
     def split_operands(self, operands: Sequence[T]) -> _Operands[T]:
         return _Operands(*parts(operands, self.value_count, self.after_count))
 
@@ -68,6 +72,7 @@ def _fire(*operands: Array, tap: Tap) -> Sequence[Array]:
     values, _, through = tap.split_operands(operands)
     if dispatch.rerun.active:  # It has fired, and jax_debug_nans is only looking for a NaN's cause.
         return through
+    rehearsals.check_linen_trial(tap.effects)
     queue.finish()
     jax.block_until_ready(operands)
     tap(*map(_on_host, values))
@@ -85,7 +90,7 @@ def _on_host(array: Array) -> np.ndarray:
 def _abstract_eval(
     *operands: ShapedArray, tap: Tap
 ) -> tuple[Sequence[ShapedArray], frozenset[Effect]]:
-    return tap.split_operands(operands).through, effects.of_call(tap.title, writes=tap.writes)
+    return tap.split_operands(operands).through, tap.effects
 
 
 def _batch(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsplice.embedding._feature import Reader
+from jaxsplice.embedding._feature import Feature, Reader
 from jaxsplice.embedding._library import Handle
 from jaxsplice.embedding._shards import Shards
 from jaxsplice.embedding._types import HostOrDeviceArray
@@ -42,14 +42,25 @@ class Step:
     skip: HostOrDeviceArray
 
 
+@jax.custom_batching.custom_vmap
+def _zero_after(arrays: Sequence[jax.Array]) -> jax.Array:
+    """A zero that JAX cannot take for a constant of a loop. It compiles to one all the same."""
+    return jnp.zeros((), np.uint32)
+
+
+_zero_after.def_vmap(lambda size, batched, arrays: (_zero_after(arrays), False))
+
+
 class Together(Reader):
     """Tables that one call serves. It is a method of the first, which reaches the others."""
 
     tables: Sequence[Shards]
 
-    def every_lane(self, method: str = "every_lane") -> jax.Array:
+    def every_lane(self, features: Sequence[Feature], method: str = "every_lane") -> jax.Array:
         """A zero that every enclosing vmap batches. Where none can, the error names `method`."""
-        return self.tables[0].each(method, np.zeros((), np.uint32))[0]
+        traced = [each.words for each in features if isinstance(each.words, jax.core.Tracer)]
+        zero = _zero_after(traced) if traced else np.zeros((), np.uint32)
+        return self.tables[0].each(method, zero)[0]
 
     @property
     def _first(self) -> Handle:

@@ -35,11 +35,11 @@ def read(
     for member in groups(tables):
         own = [index for index, each in enumerate(features) if each.table in member.places]
         order += own
+        adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.
-        lanes = member.group.every_lane("embed") if anchor and own else _ZERO
-        adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
+        lanes = member.group.every_lane(adopted, "embed") if anchor and own else _ZERO
         reads.append(_Read(member.group, adopted, lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)
     by_group = _rows(reads, anchor) if anchor or has_floats else _forward(reads)
