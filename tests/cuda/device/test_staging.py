@@ -85,6 +85,25 @@ def test_taps_and_a_python_resource_keep_their_order():
     assert seen == ["through", ("write", 2 * X.sum()), ("tap", 46)]
 
 
+def test_sync_frees_an_object_whose_handle_was_just_copied_to_the_device():
+    """JAX lets go of such a NumPy array late, a few times in a hundred."""
+    closed = []
+
+    @js.resource
+    class Five:
+        @js.method("() -> f32", const=True)
+        def read(self):
+            return 5
+
+        def close(self):
+            closed.append(1)
+
+    for count in range(1, 300):
+        assert Five().read() == 5
+        js.sync()
+        assert len(closed) == count
+
+
 def test_an_embedding_table():
     table = embedding.Table(4, optimizer=embedding.SGD(1.0), key_dtype="int32")
     ids = jnp.array([7, 9, 11])
