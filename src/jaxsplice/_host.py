@@ -6,6 +6,7 @@ from jaxsplice._errors import SignatureError
 from jaxsplice._kernels.python import HostKernel, HostOptions, check_parameters, name_of
 from jaxsplice._ops.op import Op, Remake
 from jaxsplice._signature import Signature, TypeChoices, parse
+from jaxsplice._signature.order import warn_if_python_swapped
 from jaxsplice._twins import Twin
 
 
@@ -68,6 +69,7 @@ def host(
         fills = out or (dlpack and any(each.in_place is None for each in parsed.results))
         options = HostOptions(fills, copy, calls_jax, broadcast, dlpack, writable=dlpack)
         check_parameters(parsed, function, options)
+        warn_if_python_swapped(parsed, function)
         op = _host_op(parsed, function, options)
         op.__doc__ = getattr(function, "__doc__", None) or op.__doc__
         return op

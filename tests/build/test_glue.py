@@ -87,12 +87,14 @@ def test_a_kernel_with_state_runs_once_for_each_item(lib):
 def test_the_loop_is_vectorised(compiler):
     source = """
     float helper(float x) { for (int i = 0; i < 6; ++i) x = x * x + 0.25f; return x; }
-    void f(float a, float x, float& y, float& z) {
+    void f(float a, float x, std::string_view sign, float& y, float& z) {
       y = __builtin_sqrtf(helper(x));
+      y *= sign[0];  // A char may alias whatever the loop stores.
       z = x > a ? a : y;
     }
     """
-    binary = type(lib := js.native(source, "f(a: f32, x: f32) -> (f32, f32)"))._code_of(lib).cpu
+    lib = js.native(source, "f(a: f32, x: f32, *, sign: str) -> (f32, f32)")
+    binary = type(lib)._code_of(lib).cpu
     code = subprocess.check_output(["objdump", "-d", binary.handle._name], text=True)
     assert "sqrtps" in code or "fsqrt\tv" in code
 

@@ -1,8 +1,14 @@
-"""A C++ function that has its signature's names in another order is warned of, and no other."""
+"""A function that has its signature's names in another order is warned of, and no other."""
 
+import functools
+import math
+import shutil
 import warnings
 
+import jax
+import numpy as np
 import pytest
+from support import require
 
 import jaxsplice as js
 from jaxsplice._build.compile.parameter_order import warn_if_swapped
@@ -128,3 +134,124 @@ def test_in_a_launcher(monkeypatch):
     launcher = "void f(js::Context&, js::In<float, 0> b, js::In<float, 0> a, js::Out<float, 0>) {}"
     with pytest.warns(RuntimeWarning, match=WARNING):
         js.native(f"{RIGHT} {{ y = a / b; }}", "f(a: f32, b: f32) -> f32", cuda=launcher)
+
+
+BARE = 'extern "C" void f(float, float, float&);'
+FORTRAN_SWAPPED = [
+    ("f", BARE, "f.f90", "subroutine f(b, a, y) bind(c)"),
+    ("f", BARE, "f.F90", "pure SUBROUTINE other(B, & ! why\n\n & A, Y) &\n BIND(C, NAME='f')"),
+    (
+        "f",
+        'extern "C" float f(float, float);',
+        "f.f90",
+        "real(4) function f(b, a) result(y) bind(c)",
+    ),
+    ("f", f'extern "C" {RIGHT};', "f.f90", "subroutine f(b, a, y) bind(c)"),
+    ("f", f'extern "C" {WRONG};', "f.f90", "subroutine f(b, a, y) bind(c)"),
+    ("f_", BARE.replace("f(", "f_("), "f.f", "      SUBROUTINE F(B,\nC     WHY\n     $  A, Y)"),
+]
+FORTRAN_FINE = [
+    (BARE, "subroutine f(a, b, y) bind(c)"),
+    (BARE, "subroutine f(p, q, y) bind(c)"),
+    (BARE, "! subroutine f(b, a, y) bind(c)"),
+    (BARE, "print *, 'subroutine f(b, a, y) bind(c)'"),
+    (BARE, "subroutine f(b, a, y) bind(c, name='g')"),
+    (BARE, "#if X\nsubroutine f(b, a, y) bind(c)\n#else\nsubroutine f(a, b, y) bind(c)\n#endif"),
+    (f"{RIGHT} {{ f_(&b, &a, &y); }}", "subroutine f(b, a, y)"),
+    (
+        f'extern "C" void f(float*, float*, float*); {RIGHT} {{ f(&b, &a, &y); }}',
+        "subroutine f(b, a, y) bind(c)",
+    ),
+]
+
+
+@pytest.mark.parametrize(("name", "source", "file", "heading"), FORTRAN_SWAPPED)
+def test_swapped_in_fortran(tmp_path, name, source, file, heading):
+    (tmp_path / file).write_text(heading)
+    declared = declare([f"{name}(a: f32, b: f32) -> f32"], None)
+    with pytest.warns(RuntimeWarning, match=WARNING.replace("f:", f"{name}:")) as warned:
+        warn_if_swapped(declared, source, [tmp_path / file])
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(("source", "heading"), FORTRAN_FINE)
+def test_fine_in_fortran(tmp_path, source, heading):
+    (tmp_path / "f.F90").write_text(heading)
+    with warnings.catch_warnings(action="error"):
+        warn_if_swapped(declare(["f(a: f32, b: f32) -> f32"], None), source, [tmp_path / "f.F90"])
+
+
+def test_in_a_fortran_source(tmp_path):
+    require(shutil.which("gfortran"), "gfortran")
+    path = tmp_path / "f.f90"
+    path.write_text("subroutine f(b, a, y) bind(c)\n real, value :: a, b\n y = a / b\nend\n")
+    with pytest.warns(RuntimeWarning, match=WARNING) as warned:
+        lib = js.native(BARE, "f(a: f32, b: f32) -> f32", sources=[path])
+    assert [each.filename for each in warned] == [__file__]
+    assert lib.f(a=1.0, b=2.0) == 2
+
+
+def wrong(b, a, out=None): ...
+
+
+def passing_on(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+
+class Wrong:
+    def __call__(self, b, a): ...
+
+
+@pytest.mark.parametrize(
+    ("function", "options"),
+    [
+        (wrong, {}),
+        (wrong, {"out": True}),
+        (lambda b, a, /, *, out, stream: None, {"dlpack": True}),
+        (passing_on(wrong), {}),
+        (jax.jit(wrong), {"calls_jax": True}),
+        (functools.partial(lambda first, b, a: None, 1), {}),
+        (Wrong(), {}),
+        (Wrong().__call__, {}),
+    ],
+)
+def test_swapped_in_python(function, options):
+    with pytest.warns(RuntimeWarning, match=WARNING) as warned:
+        js.host("f(a: f32, b: f32) -> f32", **options)(function)
+    assert [each.filename for each in warned] == [__file__]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b, d, c: None,  # Statics go by name.
+        lambda b, other, **statics: None,
+        lambda *args, **statics: None,
+        functools.wraps(wrong)(lambda a, b, **statics: wrong(b, a)),
+        max,
+        math.hypot,
+        np.add,
+    ],
+)
+def test_fine_in_python(function):
+    with warnings.catch_warnings(action="error"):
+        js.host("f(a: f32, b: f32, *, c: int, d: int) -> f32")(function)
+
+
+def test_in_a_python_class():
+    class Box:
+        def __init__(self, d, c): ...
+
+        @js.method("(a: f32, b: f32) -> f32")
+        @passing_on
+        def f(self, b, a): ...
+
+        @js.method("(a: f32, b: f32) -> f32")
+        def g(self, a, b): ...
+
+    with pytest.warns(RuntimeWarning, match=WARNING) as warned:
+        js.resource(Box)
+    assert [each.filename for each in warned] == [__file__]
+    with pytest.warns(RuntimeWarning, match=rf"{WARNING}|constructor .*\(d, c\), but") as warned:
+        js.value("(c: f32, d: f32)")(Box)
+    assert [each.filename for each in warned] == [__file__] * 2

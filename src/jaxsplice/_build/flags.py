@@ -54,3 +54,12 @@ def without_folders(flags: Sequence[str]) -> Iterator[str]:
             yield os.path.basename(flag) if os.path.isfile(flag) else ""
         else:
             yield re.sub(r"(?<=[,=])/[^,=]*", "", flag)
+
+
+def uses_openmp(flags: Sequence[str]) -> bool:
+    return any(re.fullmatch(r"-fopenmp(=\w+)?", flag) for flag in flags)
+
+
+def for_toolchain(flags: Sequence[str]) -> tuple[str, ...]:
+    """Those that choose the standard library."""
+    return tuple(f for f in flags if f.startswith(("-stdlib=", "--sysroot=", "--gcc-toolchain=")))

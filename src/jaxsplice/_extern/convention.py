@@ -165,7 +165,9 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         "#include <jaxsplice/glue.h>\n"
         "JS_FUNCTION(Forward, forward);\n"
         "JS_EXPORT int js_extern(JsCall* call) {\n"
-        f"  return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
+        "  return js::detail::guarded(call->context, [&] {\n"
+        f"    return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
+        "  });\n"
         "}\n"
     )
     # The request declares no signature, and so would be built as if no array could have `.F`.

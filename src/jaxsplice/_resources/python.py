@@ -12,6 +12,7 @@ from jaxsplice._kernels.python import HostKernel, HostOptions, check_parameters
 from jaxsplice._resources.handle import Handle, handle_class
 from jaxsplice._resources.lifetime import Instance
 from jaxsplice._signature import Signature, parse
+from jaxsplice._signature.order import warn_if_python_swapped
 from jaxsplice._signature.parse import TypeChoices
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -165,6 +166,8 @@ def resource(cls: type[T]) -> type[T]:
         )
         for m in marked_methods(cls)
     ]
+    for kernel in kernels:
+        warn_if_python_swapped(kernel.signature, kernel.given)
     made = handle_class(
         _PythonHandle,
         cls.__name__,

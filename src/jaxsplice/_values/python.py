@@ -10,6 +10,7 @@ from jaxsplice._kernels.python import HostKernel
 from jaxsplice._kernels.python_value import HostConstructor
 from jaxsplice._resources.python import marked_methods
 from jaxsplice._signature import Signature, TypeChoices, parse_value
+from jaxsplice._signature.order import warn_if_python_swapped
 from jaxsplice._values.classes import value_class
 from jaxsplice._values.pickling import Recipe, ValueClass, as_copy, found_at, send_by_recipe
 
@@ -53,6 +54,9 @@ def value(signature: str, types: TypeChoices | None = None) -> Callable[[type[T]
         if parsed.name != cls.__name__:
             raise SignatureError(f"{cls.__name__}: its signature names it {parsed.name}")
         _check_constructor(cls, parsed)
+        warn_if_python_swapped(parsed, cls)
+        for each in marked_methods(cls, parsed, types):
+            warn_if_python_swapped(each.signature, each.function)
         made = _defined_here[cls, parsed] = _python_value(cls, parsed, types, _lends_its_name(cls))
         # A value is made with the arguments of the class, and has its methods.
         return cast(type[T], made)

@@ -1,11 +1,11 @@
-"""Compiles Fortran files, each after those whose modules it uses."""
+"""Reads Fortran files, and compiles each after those whose modules it uses."""
 
 import dataclasses
 import graphlib
 import os
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
 
@@ -25,19 +25,47 @@ _USES = re.compile(
 _INCLUDES = re.compile(r"""^[ \t]*include[ \t]*['"](.+?)['"]""", _FLAGS)
 _COMMENT = re.compile(r"""("[^"\n]*"|'[^'\n]*')|!(?!\$).*""")
 _FIXED_FORM_COMMENT = re.compile(r"^[c*].*", _FLAGS)
+# Free form marks the line that is continued, and fixed form the sixth column of the next.
+_CONTINUATION = re.compile(r"&[ \t]*\n\s*&?")
+_FIXED_FORM_CONTINUATION = re.compile(r"\n(?:[ \t]*\n)*(?: {5}[^\s0]|\t[1-9])")
+_PROCEDURE = re.compile(
+    r"""^[^'"\n]*?\b(?:subroutine|function)[ \t]+(\w+)[ \t]*\(([\w, \t]*)\)(.*)""", _FLAGS
+)
+_BIND = re.compile(r"""\bbind\s*\(\s*c\s*(?:,\s*name\s*=\s*['"]\s*(\w*)|\))""", _FLAGS)
 _OBJECT = "product.o"
+
+
+@dataclasses.dataclass(frozen=True)
+class Procedure:
+    """The heading of a subroutine or function."""
+
+    symbol: str  # Its name in C, if it has one.
+    names: tuple[str, ...]  # Those of its parameters, in lower case.
 
 
 def runtime(compiler: Compiler) -> Found:
     return find_libraries(["gfortran"], [], compiler)
 
 
+def _is_fixed_form(path: Path) -> bool:
+    return path.suffix.lower() in (".f", ".for")
+
+
 def _code(path: Path) -> str:
     """A file's text, with no comments and with no `;` in a string."""
     text = path.read_text("latin-1")
-    if path.suffix.lower() in (".f", ".for"):
+    if _is_fixed_form(path):
         text = _FIXED_FORM_COMMENT.sub("", text)
     return _COMMENT.sub(lambda match: (match[1] or "").replace(";", " "), text)
+
+
+def procedures(path: Path) -> Iterator[Procedure]:
+    """Those that a file defines, or has an interface for."""
+    continuation = _FIXED_FORM_CONTINUATION if _is_fixed_form(path) else _CONTINUATION
+    for name, listed, rest in _PROCEDURE.findall(continuation.sub("", _code(path))):
+        bind = _BIND.search(rest)
+        symbol = (bind[1] or name.lower()) if bind else f"{name.lower()}_"
+        yield Procedure(symbol, tuple(re.findall(r"\w+", listed.lower())))
 
 
 def compile_objects(units: Sequence[Unit], pool: Executor) -> list[Product]:
@@ -110,4 +138,4 @@ def _object(unit: Unit, bundle: Product) -> Product:
         return Read()
 
     unpacked = cached(["unpack", bundle.digest], ".o", f"unpacking {unit.title}", make)
-    return dataclasses.replace(unpacked, own=bundle.own)
+    return dataclasses.replace(unpacked, own=bundle.own, own_paths=bundle.own_paths)

@@ -1,12 +1,11 @@
-"""Warns when a C++ function has its signature's parameter names in another order.
+"""Warns when a C++ or Fortran function has its signature's parameter names in another order.
 
-Parameters are matched by position, so such a function compiles and gives wrong numbers. A compiler
-does not tell the names, so this reads them from the text, and is silent where that leaves a doubt.
+A compiler does not tell the names, so this reads them from the text, and is silent where that
+leaves a doubt.
 """
 
 import contextlib
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +16,7 @@ from jaxsplice._build.compile.outline import Function
 from jaxsplice._build.declarations import Declarations
 from jaxsplice._build.source import read_source
 from jaxsplice._errors import BuildError
+from jaxsplice._signature.order import is_swapped, warn_of_swap
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,9 @@ class _Wanted:
     namespace: tuple[str, ...] = ()
     may_return: bool = False
     start: int = 0  # How many parameters come before those of the `names`.
+
+    def warn(self, lead: str, found: Sequence[str]) -> None:
+        warn_of_swap(self.title, self.text, self.names, found, lead, stacklevel=5)
 
 
 def _wanted(declared: Declarations) -> Iterator[_Wanted]:
@@ -77,14 +80,8 @@ def warn_if_swapped(declared: Declarations, source: str, files: Sequence[str | P
     wanted = [each for each in wanted if each.name.isidentifier()]
     for each in wanted:
         members = outline.aggregate_members(whole, each.name) if each.name == each.owner else []
-        if _is_swapped(each.names, members):
-            warnings.warn(
-                f"{each.title}: the C++ class has the members ({', '.join(members)}), but the"
-                f" signature has ({', '.join(each.names)}). With no constructor they are matched by"
-                f" position, so put both in one order ({each.text})",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+        if is_swapped(each.names, members):
+            each.warn("the C++ class has no constructor, and the members", members)
     others = {each.name: outline.pointed_at(whole, each.name) for each in wanted}
     names = {outline.CALL_OPERATOR, *others}.union(*others.values())
     # Telling scopes apart is slow, and is needed only if some list of names is out of order.
@@ -93,25 +90,47 @@ def warn_if_swapped(declared: Declarations, source: str, files: Sequence[str | P
         each
         for each in wanted
         for callees in [{each.name, outline.CALL_OPERATOR, *others[each.name]}]
-        if any(name in callees and _is_swapped(each.names, own) for name, own in lists)
+        if any(name in callees and is_swapped(each.names, own) for name, own in lists)
     ]
-    if not suspects:
+    in_fortran = _swapped_in_fortran(wanted, files)
+    if not suspects and not in_fortran:
         return
     functions = [found for code in codes for found in outline.functions(code, names)]
-    for each in suspects:
+    for each in dict.fromkeys([*suspects, *in_fortran]):
         meant = _meant(each, functions, whole)
+        called = each
         if each.may_return and not meant:
             types = frozenset(listed[:-1] for listed in each.types)
-            each = replace(each, count=each.count - 1, types=types)
-            meant = _meant(each, functions, whole)
-        if found := _swapped(each, meant):
-            warnings.warn(
-                f"{each.title}: the C++ function names its parameters ({', '.join(found)}), but the"
-                f" signature has ({', '.join(each.names)}). They are matched by position, so put"
-                f" both in one order ({each.text})",
-                RuntimeWarning,
-                stacklevel=4,
-            )
+            called = replace(each, count=each.count - 1, types=types)
+            meant = _meant(called, functions, whole)
+        if found := _swapped(called, meant):
+            each.warn("the C++ function names its parameters", found)
+        # A C++ function of the same name is a wrapper, and passes them on as it likes.
+        elif each in in_fortran and meant and not any(function.defined for function in meant):
+            each.warn("the Fortran procedure names its parameters", in_fortran[each])
+
+
+def _swapped_in_fortran(
+    wanted: Sequence[_Wanted], files: Sequence[str | Path]
+) -> dict[_Wanted, list[str]]:
+    """The names of each function whose symbol is a Fortran procedure that is out of order."""
+    paths = [path for path in map(Path, files) if path.suffix in fortran.SUFFIXES]
+    procedures = [each for path in paths for each in fortran.procedures(path)]
+    swapped = {}
+    for each in wanted:
+        # Fortran has one case. A name that the signature has in two stands for neither.
+        lower = [name.lower() for name in each.names]
+        spelled = {name.lower(): name for name in each.names if lower.count(name.lower()) == 1}
+        lists = [
+            [spelled.get(name, name) for name in own]
+            for procedure in procedures
+            if procedure.symbol == each.name and each.owner is None
+            if len(procedure.names) in (each.count, each.count - each.may_return)
+            for own in [procedure.names[each.start : each.start + len(each.names)]]
+        ]
+        if lists and all(is_swapped([*spelled.values()], own) for own in lists):
+            swapped[each] = lists[0]
+    return swapped
 
 
 def _codes(wanted: Sequence[_Wanted], source: str, files: Sequence[str | Path]) -> list[str]:
@@ -125,12 +144,6 @@ def _codes(wanted: Sequence[_Wanted], source: str, files: Sequence[str | Path]) 
                 texts.append(read_source(path).text)
     chosen = (x for x in texts if mentions.search(x) or used.intersection(expansion.defined_in(x)))
     return [text.code(each) for each in (source, *chosen)]
-
-
-def _is_swapped(wanted: Sequence[str], found: Sequence[str]) -> bool:
-    """Whether the names that both have stand in different orders."""
-    places = [wanted.index(name) for name in found if name in wanted]
-    return places != sorted(places)
 
 
 def _meant(wanted: _Wanted, functions: Sequence[Function], code: str) -> list[Function]:
@@ -173,7 +186,7 @@ def _meant(wanted: _Wanted, functions: Sequence[Function], code: str) -> list[Fu
 def _swapped(wanted: _Wanted, functions: Sequence[Function]) -> tuple[str, ...]:
     """The names of a function that is surely called and surely out of order, or nothing."""
     own = slice(wanted.start, wanted.start + len(wanted.names))
-    swapped = [each for each in functions if _is_swapped(wanted.names, each.names[own])]
+    swapped = [each for each in functions if is_swapped(wanted.names, each.names[own])]
     exact = [each for each in functions if each.types in wanted.types and not each.conditional]
     sure = [each for each in swapped if each in exact and each.defined]
     if not sure and len(swapped) == len(functions):

@@ -23,7 +23,7 @@ from jaxsplice._build.compile.headers import INCLUDE
 from jaxsplice._build.compile.search import Found, find_libraries
 from jaxsplice._build.compile.steps import Link, Unit, Wrapped
 from jaxsplice._build.compile.toolchain import Compiler, Language, find_compiler
-from jaxsplice._build.flags import values
+from jaxsplice._build.flags import for_toolchain, uses_openmp, values
 from jaxsplice._build.request import Request
 from jaxsplice._errors import BuildError
 from jaxsplice._os import system
@@ -87,12 +87,25 @@ def link_units(
     ]
     with ThreadPoolExecutor(system.usable_cores()) as pool:
         others = pool.map(steps.compile_object, [*first, *(u for u in units if u not in modular)])
+        stops = [pool.submit(_fortran_stop, request, found)] if modular else []
         objects = [*fortran.compile_objects(modular, pool), *others]
     # The `first` units follow the Fortran ones.
     start, end = len(modular), len(modular) + len(first)
     if math.is_defined_in(each.path for each in objects[:start] + objects[end:]):
         objects[start:end] = (steps.compile_object(_with_c_library(unit)) for unit in first)
+    objects += (each.result() for each in stops)
     return Built(steps.link_objects(objects, link), tuple(found.shared))
+
+
+def _fortran_stop(request: Request, found: Found) -> Product:
+    """The object that makes `stop` an exception. Most libraries share one in the cache."""
+    compiler, path = find_compiler(), Path(__file__).with_name("fortran_stop.cc")
+    flags = ["-O1", "-fPIC", *_CXX, "-isystem", str(INCLUDE), *for_toolchain(request.flags)]
+    # It has no pragma, and needs only to know that there may be parallel regions.
+    flags += ["-D_OPENMP"] * uses_openmp([*request.flags, *found.link_flags])
+    unit = Unit(path.name, compiler, path, tuple(flags), _explainer(request, compiler))
+    # It is not the user's file, and so must not be part of the library's key.
+    return dataclasses.replace(steps.compile_object(unit), own=(), own_paths=(), marked=False)
 
 
 def _common(request: Request) -> list[str]:

@@ -81,12 +81,3 @@ def cpu(flags: Sequence[str]) -> str:
     """LLVM's name for the CPU that the flags choose, or "native"."""
     name = ["", *values(flags, "-march=|-mcpu=")][-1]
     return "generic" if name.startswith("armv") or not name else name
-
-
-def uses_openmp(flags: Sequence[str]) -> bool:
-    return any(re.fullmatch(r"-fopenmp(=\w+)?", flag) for flag in flags)
-
-
-def for_toolchain(flags: Sequence[str]) -> tuple[str, ...]:
-    """Those that choose the standard library."""
-    return tuple(f for f in flags if f.startswith(("-stdlib=", "--sysroot=", "--gcc-toolchain=")))

@@ -16,6 +16,7 @@ from jaxsplice._build.compile.toolchain import find_compiler
 from jaxsplice._build.enzyme import diagnose, flags, glue
 from jaxsplice._build.enzyme.precautions import Needed, Precaution
 from jaxsplice._build.enzyme.tools import HOME, Assembler, Clang, Enzyme
+from jaxsplice._build.flags import for_toolchain, uses_openmp
 from jaxsplice._build.request import Math, Request
 from jaxsplice._errors import BuildError
 from jaxsplice._os import system
@@ -29,7 +30,7 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
     compiler = find_compiler()
     found = find_libraries(request.libraries, request.library_dirs, compiler)
     job = _Job(request, found)
-    if flags.uses_openmp([*compiler.command, *request.flags, *found.compile_flags]):
+    if uses_openmp([*compiler.command, *request.flags, *found.compile_flags]):
         raise BuildError(diagnose.openmp(job.title))
     # Enzyme cannot see into Fortran, but the function may call it with values that do not move.
     unseen = tuple(path for path in request.sources if path.suffix in fortran.SUFFIXES)
@@ -66,7 +67,7 @@ class _Job:
 
     @property
     def _clang(self) -> Clang:
-        return Clang(find_compiler().command, self.title, flags.for_toolchain(self.request.flags))
+        return Clang(find_compiler().command, self.title, for_toolchain(self.request.flags))
 
     def _unit(self, title: str, tool: Clang, code: Wrapped | Path, options: Sequence[str]) -> Unit:
         failure = functools.partial(explain, self.request, tool)
@@ -86,7 +87,7 @@ class _Job:
         """The user's compiler builds it, once for all libraries."""
         compiler, path = find_compiler(), _OURS / "support.cc"
         options = ["-O2", "-fPIC", "-std=c++17", "-fvisibility=hidden", "-isystem", str(INCLUDE)]
-        options += flags.for_toolchain(self.request.flags)
+        options += for_toolchain(self.request.flags)
         failure = functools.partial(explain, self.request, compiler)
         return Unit(path.name, compiler, path, tuple(options), failure)
 

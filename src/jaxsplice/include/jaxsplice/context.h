@@ -42,72 +42,48 @@ class ScratchScope {
   Mark outer_;
 };
 
-// Takes the report of what a noexcept body threw.
+// Takes a guard's report, and keeps it as an exception.
 struct Thrown : JsContext {
-  Thrown() : JsContext{} {
-    fail = [](JsContext* self, const char* type, const char* message) {
-      static_cast<Thrown*>(self)->error = Error("%s%s%s", type, *type ? ": " : "", message);
-      static_cast<Thrown*>(self)->failed = true;
-    };
+  Thrown() : JsContext{} { fail = keep; }
+
+  // A report with no type is of an exception that is out of reach.
+  JS_SELDOM static void keep(JsContext* self, const char* type, const char* message) {
+    std::exception_ptr& error = static_cast<Thrown*>(self)->error;
+    if (*type) error = std::current_exception();
+    if (!error) error = std::make_exception_ptr(Error("%s", message));
   }
 
-  Error error{"%s", ""};
-  bool failed = false;
+  std::exception_ptr error;
 };
+
+// Runs `body` under a guard of its own, and returns what it threw. This is for a caller that a jump
+// must not pass.
+template <class Body>
+std::exception_ptr thrown_by(Body body) noexcept {
+  Thrown thrown;
+  detail::guarded(&thrown, [&] { return body(), 0; });
+  return thrown.error;
+}
 
 // Carries a loop's body to other threads, and its first exception back.
 template <class Body>
 struct ParallelLoop {
   static int run(void* closure, int64_t begin, int64_t end) noexcept {
     auto& loop = *static_cast<ParallelLoop*>(closure);
-    const EscapeScope no_escape(nullptr);  // Other threads are still using the caller's stack.
-    ScratchScope scope(loop.raw);
-    Range range{loop, scope, begin, end};
-    if constexpr (declares_noexcept()) {
-      Thrown thrown;
-      const auto run = [](void* range) { return static_cast<Range*>(range)->run(); };
-      const int status = run_noexcept(&thrown, run, &range);
-      if (thrown.failed) loop.keep(std::make_exception_ptr(thrown.error));
-      return status;
-    } else {
-      return range.run();
-    }
-  }
-
-  static constexpr bool kTakesRange = std::is_invocable_v<Body&, int64_t, int64_t>;
-  static constexpr bool declares_noexcept() {
-    if constexpr (kTakesRange) {
-      return std::is_nothrow_invocable_v<Body&, int64_t, int64_t>;
-    } else {
-      return std::is_nothrow_invocable_v<Body&, int64_t>;
-    }
-  }
-
-  struct Range {
-    int run() const noexcept {
-      try {
-        if constexpr (kTakesRange) {
-          loop.body(int64_t{begin}, int64_t{end});
-        } else {
-          for (int64_t i = begin, last = end; i < last; ++i) {
-            loop.body(i);
-            scope.release();
-          }
+    const ScratchScope scope(loop.raw);
+    const std::exception_ptr thrown = detail::thrown_by([&] {
+      if constexpr (std::is_invocable_v<Body&, int64_t, int64_t>) {
+        loop.body(int64_t{begin}, int64_t{end});
+      } else {
+        for (int64_t i = begin, last = end; i < last; ++i) {
+          loop.body(i);
+          scope.release();
         }
-        return 0;
-      } catch (...) {
-        loop.keep(std::current_exception());
-        return 1;
       }
-    }
-
-    ParallelLoop& loop;
-    const ScratchScope& scope;
-    int64_t begin, end;
-  };
-
-  void keep(const std::exception_ptr& thrown) {
-    if (!__atomic_exchange_n(&failed, true, __ATOMIC_ACQ_REL)) error = thrown;
+    });
+    if (!thrown) return 0;
+    if (!__atomic_exchange_n(&loop.failed, true, __ATOMIC_ACQ_REL)) loop.error = thrown;
+    return 1;
   }
 
   JsContext* raw;
@@ -125,7 +101,9 @@ class PerDevice {
     pthread_mutex_lock(&mutex_);
     const Unlock unlock{&mutex_};
     if (Handle* found = find(device)) return *found;
-    Node* node = new Node{Handle(), device, head_};
+    Node* node = nullptr;
+    const auto make = [&] { node = new Node{Handle(), device, head_}; };
+    if (const std::exception_ptr thrown = detail::thrown_by(make)) std::rethrow_exception(thrown);
     __atomic_store_n(&head_, node, __ATOMIC_RELEASE);
     return node->object;
   }
@@ -171,6 +149,7 @@ class Context {
     if (count <= 0) return;
     using Loop = detail::ParallelLoop<std::remove_reference_t<Body>>;
     Loop loop{raw_, body, false, {}};
+    const detail::EscapeScope no_escape(nullptr);  // Other threads will be using this stack.
     const int status = raw_->parallel_for(raw_, count, grain > 0 ? grain : 0, &Loop::run, &loop);
     if (loop.failed) std::rethrow_exception(loop.error);
     if (status != 0) throw Error("%s", "a parallel loop was cancelled");
@@ -221,6 +200,7 @@ class Context {
 // See JsContext::objects, which has already said why it failed.
 inline void detail::lock_objects(const Context& context, const uint32_t* ids, int64_t count,
                                  void** selves) {
+  const EscapeScope no_escape(nullptr);
   if (context.raw_->objects(context.raw_, ids, count, selves)) throw Error("%s", "no such object");
 }
 

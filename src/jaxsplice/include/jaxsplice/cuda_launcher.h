@@ -21,7 +21,10 @@ inline int check_launches(const JsCall& call, int status) {
 template <class Kernel, bool UsesArrays>
 struct Launcher : Kernel {
   static constexpr bool matches = Kernel::matches && !(UsesArrays && Kernel::kPlain);
-  static int call(const JsCall& call) { return check_launches(call, Kernel::call(call)); }
+  // A jump to the entry point's guard would leave a launch's error for the next call to find.
+  static int call(const JsCall& call) {
+    return check_launches(call, detail::guarded(call.context, [&] { return Kernel::call(call); }));
+  }
 };
 
 template <class Plain>

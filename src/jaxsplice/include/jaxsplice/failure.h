@@ -1,4 +1,9 @@
-// How an exception leaves a kernel: as a report to the runtime, and never as an abort.
+// How an exception leaves the user's code: as a report to the runtime, and never as an abort.
+//
+// Every entry into that code goes through `guarded`. It catches what can be caught. C++ lets only
+// the terminate handler see a throw that leaves a destructor, a noexcept function or an `omp simd`
+// loop, so ours jumps back to that guard. The locals in between are then not destroyed, and so no
+// frame of ours between a guard and the user's code may hold a lock.
 #ifndef JAXSPLICE_FAILURE_H_
 #define JAXSPLICE_FAILURE_H_
 
@@ -11,11 +16,14 @@
 #include "abi.h"
 #include "base.h"
 
-// For code that every library has and that hardly runs. Optimising it would slow each build.
+// For code that every library has and that hardly runs. Optimising it would slow each build,
+// and so would a copy of a function for each of its callers.
 #if defined(__clang__) || defined(__CUDACC__)
 #define JS_SELDOM __attribute__((cold, noinline))
+#define JS_ONE_COPY __attribute__((noinline))
 #else
 #define JS_SELDOM __attribute__((cold, noinline, optimize("O0")))
+#define JS_ONE_COPY __attribute__((noinline, noclone))
 #endif
 
 // A C function's name as the linker has it.
@@ -47,31 +55,16 @@ JS_SELDOM inline int report(JsContext* context) noexcept {
   return 1;
 }
 
-// Where a thread resumes when its noexcept kernel throws after all.
-struct Escape {
-  JsContext* context;
-  jmp_buf target;
-};
+// The index of the item that is running. It has a type of its own so that the compiler can move the
+// store out of a loop that calls nothing.
+enum class Item : int64_t { kNone = -1 };
 
-// Set while this thread is in a noexcept function, with no frame of the runtime in between.
-inline thread_local Escape* escape = nullptr;
-
-class EscapeScope {
- public:
-  explicit EscapeScope(Escape* inner) : outer_(escape) { escape = inner; }
-  EscapeScope(const EscapeScope&) = delete;
-  ~EscapeScope() { escape = outer_; }
-
- private:
-  Escape* const outer_;
-};
-
-#ifdef _OPENMP
-// How many parallel regions are around this thread's code.
-__attribute__((visibility("default"))) int parallel_regions() noexcept JS_C_SYMBOL("omp_get_level");
-#else
-inline int parallel_regions() noexcept { return 0; }
-#endif
+// What a JsKernel returns when this item has failed.
+inline int failure_at(Item item) {
+  const auto index = static_cast<int64_t>(item);
+  const bool can_name = item != Item::kNone && index <= INT32_MAX - JS_ITEM_FAILED;
+  return can_name ? JS_ITEM_FAILED + static_cast<int>(index) : 1;
+}
 
 // A thread's exceptions, as the Itanium C++ ABI lays them out.
 struct ThreadExceptions {
@@ -83,9 +76,49 @@ struct ThreadExceptions {
 __attribute__((visibility("default"))) ThreadExceptions* thread_exceptions() noexcept
     JS_C_SYMBOL("__cxa_get_globals");
 
-#ifdef _OPENMP
-inline void install_terminate() noexcept;
+// A guard that is under way, and how to get back to it.
+struct Escape {
+  JsContext* context;
+  Item item;
+  ThreadExceptions before;  // A parallel loop may start in a destructor or a catch block.
+  jmp_buf target;
+};
 
+// One variable, since finding a thread's copy takes a call.
+struct ThreadState {
+  Escape* escape;  // The innermost, or null if a frame of the runtime is nearer.
+  ThreadExceptions* exceptions;
+};
+inline thread_local ThreadState thread_state = {nullptr, nullptr};
+
+class EscapeScope {
+ public:
+  explicit EscapeScope(Escape* inner, ThreadState& thread = thread_state)
+      : slot_(thread.escape), outer_(slot_) {
+    slot_ = inner;
+  }
+  EscapeScope(const EscapeScope&) = delete;
+  ~EscapeScope() { slot_ = outer_; }
+
+ private:
+  Escape*& slot_;
+  Escape* const outer_;
+};
+
+#ifdef _OPENMP
+// How many parallel regions are around this thread's code.
+__attribute__((visibility("default"))) int parallel_regions() noexcept JS_C_SYMBOL("omp_get_level");
+#else
+inline int parallel_regions() noexcept { return 0; }
+#endif
+
+// Whether this thread may give up the code that it runs, and return to a guard. Inside a parallel
+// region, the rest of the team would go on using its stack.
+JS_SELDOM inline bool can_leave() noexcept {
+  return thread_state.escape && parallel_regions() == 0;
+}
+
+#ifdef _OPENMP
 // <stdio.h> is slow to compile.
 __attribute__((visibility("default"))) int print_to(int file, const char* format, ...) noexcept
     JS_C_SYMBOL("dprintf");
@@ -95,7 +128,6 @@ __attribute__((visibility("default"))) int print_to(int file, const char* format
 class Running {
  public:
   explicit Running(const char* title) noexcept : title_(title) {
-    install_terminate();
     pthread_mutex_lock(&mutex_);
     next_ = first_;
     first_ = this;
@@ -147,41 +179,65 @@ struct Running {
 
 inline std::terminate_handler earlier_terminate = nullptr;
 
-inline void escape_or_terminate() {
-  // Inside a parallel region, the rest of the team would go on using this thread's stack.
-  const bool can_leave = escape && parallel_regions() == 0;
-  if (can_leave && abi::__cxa_current_exception_type()) {
-    report(escape->context);
-    abi::__cxa_end_catch();  // std::terminate counts as the exception's handler.
-    _longjmp(escape->target, 1);
-  }
-  if (can_leave && std::uncaught_exceptions() > 0) {
-    // GCC may terminate without catching the exception, which is then out of reach.
-    escape->context->fail(escape->context, "",
-                          "a function threw, but is declared noexcept. Remove noexcept to see why");
-    --thread_exceptions()->uncaught;
-    _longjmp(escape->target, 1);
+// Goes on to the earlier handler, unless the cause is a throw under one of this library's guards.
+JS_SELDOM inline void escape_or_terminate() {
+  if (can_leave()) {
+    Escape& escape = *thread_state.escape;
+    ThreadExceptions& now = *thread_state.exceptions;
+    // std::terminate counts as the exception's handler, but GCC may call it without catching the
+    // exception, which is then out of reach.
+    const bool is_caught = now.caught != escape.before.caught;
+    if (is_caught || now.uncaught > escape.before.uncaught) {
+      if (is_caught) {
+        report(escape.context);
+      } else {
+        escape.context->fail(escape.context, "",
+                             "an exception left a destructor, a function that is declared noexcept"
+                             " or an omp simd loop, and its text is lost. To see it, declare the"
+                             " function noexcept(false), or remove the pragma");
+      }
+      while (now.caught && now.caught != escape.before.caught) abi::__cxa_end_catch();
+      now.uncaught = escape.before.uncaught;
+      _longjmp(escape.target, 1);
+    }
   }
   Running::last_words();
   if (earlier_terminate) earlier_terminate();
   __builtin_abort();
 }
 
-inline void install_terminate() noexcept {
+// Readies the process and this thread for a guard. A library is never unloaded, so its handler
+// stays.
+JS_SELDOM inline void prepare_to_escape() noexcept {
   [[maybe_unused]] static const bool installed =
       (earlier_terminate = std::set_terminate(escape_or_terminate), true);
+  thread_state.exceptions = thread_exceptions();
 }
 
-// Runs a kernel, or a loop's body, that is declared noexcept. C++ lets nothing but the terminate
-// handler see a throw from one, so the handler jumps back here. Its locals are then not destroyed.
-__attribute__((noinline)) inline int run_noexcept(JsContext* context, int (*function)(void*),
-                                                  void* closure) noexcept {
-  install_terminate();
+// Runs `function`, and returns as a JsKernel does.
+JS_ONE_COPY inline int guarded(JsContext* context, int (*function)(void*), void* closure) noexcept {
+  // Compilers would otherwise look the variable up again at each use.
+  ThreadState* thread = &thread_state;
+  __asm__("" : "+r"(thread));
+  if (!thread->exceptions) prepare_to_escape();
   Escape here;
-  here.context = context;
-  const EscapeScope scope(&here);
-  if (_setjmp(here.target)) return 1;  // On macOS, setjmp itself makes system calls.
-  return function(closure);
+  here.context = context, here.item = Item::kNone, here.before = *thread->exceptions;
+  const EscapeScope scope(&here, *thread);
+  if (_setjmp(here.target) == 0) {  // On macOS, setjmp itself makes system calls.
+    try {
+      return function(closure);
+    } catch (...) {
+      report(context);
+    }
+  }
+  return failure_at(here.item);
+}
+
+// The same for a lambda.
+template <class Body>
+int guarded(JsContext* context, Body body) noexcept {
+  const auto run = [](void* own) -> int { return (*static_cast<Body*>(own))(); };
+  return detail::guarded(context, run, &body);
 }
 
 }  // namespace js::detail

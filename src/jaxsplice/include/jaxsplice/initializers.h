@@ -1,4 +1,4 @@
-// Runs the initializers of a library's globals inside a try block, as a throw that reached the
+// Runs the initializers of a library's globals under a guard, as a throw that reached the
 // system's loader would end the process. Exactly one file of a library includes this.
 //
 // After linking, jaxsplice edits the library so that the loader calls `run` in place of the
@@ -38,24 +38,32 @@ __attribute__((visibility("default"))) char js_initializer_failure[2048];
 namespace js::detail {
 
 JS_SELDOM inline void note_initializer_failure(JsContext*, const char* type, const char* message) {
-  __builtin_snprintf(js_initializer_failure, sizeof(js_initializer_failure), "%s: %s", type,
-                     message);
+  __builtin_snprintf(js_initializer_failure, sizeof(js_initializer_failure), "%s%s%s", type,
+                     *type ? ": " : "", message);
+}
+
+struct ProgramArguments {
+  int count;
+  char **values, **environment;
+};
+
+JS_SELDOM inline int call_initializers(void* closure) {
+  const auto& given = *static_cast<ProgramArguments*>(closure);
+  const uintptr_t list = reinterpret_cast<uintptr_t>(&js_initializers) + js_initializers.offset;
+  for (uint64_t i = 0; i < js_initializers.count; ++i) {
+    reinterpret_cast<const Initializer*>(list)[i](given.count, given.values, given.environment);
+  }
+  return 0;
 }
 
 inline void run_initializers(int argc, char** argv, char** environment) noexcept {
 #ifdef JS_SKIP_INITIALIZERS
   return;
 #endif
-  const uintptr_t list = reinterpret_cast<uintptr_t>(&js_initializers) + js_initializers.offset;
-  try {
-    for (uint64_t i = 0; i < js_initializers.count; ++i) {
-      reinterpret_cast<const Initializer*>(list)[i](argc, argv, environment);
-    }
-  } catch (...) {
-    JsContext context{};
-    context.fail = note_initializer_failure;
-    report(&context);
-  }
+  JsContext context{};
+  context.fail = note_initializer_failure;
+  ProgramArguments arguments{argc, argv, environment};
+  guarded(&context, call_initializers, &arguments);
 }
 
 // Keeps a loader that does not look at js_initializer_failure from running a half-made library.

@@ -26,29 +26,33 @@ struct UsesContext {
   static Held<Context> at(JsContext* raw, int64_t) { return {Context(raw)}; }
 };
 
-// A loop's index. It stays in a register, and is added to `done` when the loop ends or throws.
+// The guard is told each item's index, which it thus has even after a jump.
+template <class Callee, class... Params>
+__attribute__((always_inline)) inline void visit_items(const JsCall& call, Item& item,
+                                                       const typename Params::Cursor... cursors) {
+  const int64_t count = call.count;
+  if constexpr ((std::is_same_v<Params, UsesContext> || ...)) {
+    const ScratchScope scope(call.context);
+    for (int64_t i = 0; i < count; ++i) {
+      item = static_cast<Item>(i);
+      Callee::js_invoke(Params::at(cursors, i).get()...);
+      scope.release();
+    }
+  } else {
+    for (int64_t i = 0; i < count; ++i) {
+      item = static_cast<Item>(i);
+      Callee::js_invoke(Params::at(cursors, i).get()...);
+    }
+  }
+}
+
+// The index of a loop of scalars. It stays in a register, and is added to `done` when the loop ends
+// or throws. A jump loses it, but a store for each item could keep the loop from vectorising.
 struct Counter {
   __attribute__((always_inline)) ~Counter() { done += i; }
   int64_t& done;
   int64_t i = 0;
 };
-
-template <class Callee, class... Params>
-__attribute__((always_inline)) inline void visit_items(const JsCall& call, int64_t& done,
-                                                       const typename Params::Cursor... cursors) {
-  const int64_t count = call.count;
-  if constexpr ((std::is_same_v<Params, UsesContext> || ...)) {
-    const ScratchScope scope(call.context);
-    for (Counter at{done}; at.i < count; ++at.i) {
-      Callee::js_invoke(Params::at(cursors, at.i).get()...);
-      scope.release();
-    }
-  } else {
-    for (Counter at{done}; at.i < count; ++at.i) {
-      Callee::js_invoke(Params::at(cursors, at.i).get()...);
-    }
-  }
-}
 
 // Clang decides whether a function can throw before it simplifies it, so each loop is simplified
 // in a function like this one, and then inlined.
@@ -82,9 +86,9 @@ struct Start<Param, decltype(void(Param::kIndex))> {
 // Both loops are functions of their own because only parameters are reliably `restrict`, which lets
 // a kernel that sums into an Out keep the sum in a register.
 template <class Callee, class... Params>
-__attribute__((noinline)) void each_item(const JsCall& call, int64_t& done,
+__attribute__((noinline)) void each_item(const JsCall& call, Item& item,
                                          typename Start<Params>::Pointer... starts) {
-  detail::visit_items<Callee, Params...>(call, done, Start<Params>::open(call, starts)...);
+  detail::visit_items<Callee, Params...>(call, item, Start<Params>::open(call, starts)...);
 }
 
 // The loop for scalars, which vectorises. A pragma would do too, but would also promise that the
@@ -149,24 +153,27 @@ inline constexpr bool kHasLane = false;
 template <class Param>
 inline constexpr bool kHasLane<Param, decltype(void(Param::kSplatBytes))> = true;
 
-// This is inlined into the entry point, which can then see whether the handler is ever reached.
+// Runs a call's items, under a guard. It has a handler of its own and is inlined, so that the entry
+// point can see whether anything is ever caught.
 template <class Callee, class... Params>
-__attribute__((always_inline)) inline int run_caught(const JsCall& call) noexcept {
+__attribute__((always_inline)) inline int run(const JsCall& call) noexcept {
+  constexpr bool kInLanes = (kHasLane<Params> && ...);
   int64_t done = 0;
   try {
-    if constexpr ((kHasLane<Params> && ...)) {
+    if constexpr (kInLanes) {
       // The repeated blocks share the stack and the first-level cache.
       constexpr size_t kBytes = (Params::kSplatBytes + ... + 0);
       constexpr int64_t kBlock = kBytes <= 32 ? 512 : kBytes <= 128 ? 128 : 32;
       detail::each_block<Callee, kBlock, Params...>(call.count, done,
                                                     {Params::open(call), call.count}...);
     } else {
-      detail::each_item<Callee, Params...>(call, done, Start<Params>::of(call)...);
+      detail::each_item<Callee, Params...>(call, thread_state.escape->item,
+                                           Start<Params>::of(call)...);
     }
     return 0;
   } catch (...) {
-    const int unplaced = report(call.context);
-    return done <= INT32_MAX - JS_ITEM_FAILED ? JS_ITEM_FAILED + static_cast<int>(done) : unplaced;
+    report(call.context);
+    return failure_at(kInLanes ? static_cast<Item>(done) : thread_state.escape->item);
   }
 }
 
@@ -176,18 +183,6 @@ template <class Callee, class... Params>
 inline constexpr bool kDeclaredNoexcept<
     std::enable_if_t<noexcept(Callee::js_invoke(std::declval<typename Params::Passed>()...))>,
     Callee, Params...> = true;
-
-template <class Callee, class... Params>
-__attribute__((always_inline)) inline int run(const JsCall& call) noexcept {
-  if constexpr (kDeclaredNoexcept<void, Callee, Params...>) {
-    const auto loop = [](void* own) {
-      return detail::run_caught<Callee, Params...>(*static_cast<const JsCall*>(own));
-    };
-    return detail::run_noexcept(call.context, loop, const_cast<JsCall*>(&call));
-  } else {
-    return detail::run_caught<Callee, Params...>(call);
-  }
-}
 
 // A function with the parameters Params, after an optional js::Context&.
 template <class Callee, class... Params>

@@ -163,6 +163,11 @@ struct NewAggregate {
   }
 };
 
+template <class Class>
+int destroy(const JsCall& call) noexcept {
+  return detail::guarded(call.context, [&] { return delete static_cast<Class*>(call.self), 0; });
+}
+
 template <class Class, class... Params>
 struct Lifetime {
   using Make = std::conditional_t<
@@ -182,27 +187,21 @@ struct Lifetime {
   }
 
   static int construct(JsCall& call) noexcept {
-    try {
+    return detail::guarded(call.context, [&] {
       if constexpr (kExact) {
         call.self = Make::js_invoke(Params::open(call)...);
       } else if constexpr (exists) {
         call.self = Make::js_invoke(Converting<typename Params::Cursor>{Params::open(call)}...);
       }
       return !exists;
-    } catch (...) {
-      return report(call.context);
-    }
+    });
   }
 
   // Only what the constructor made is destroyed, so a class that is only adopted needs no
   // destructor.
   static int destroy(const JsCall& call) noexcept {
-    try {
-      if constexpr (exists) delete static_cast<Class*>(call.self);
-      return 0;
-    } catch (...) {
-      return report(call.context);
-    }
+    if constexpr (exists) return detail::destroy<Class>(call);
+    return 0;
   }
 };
 

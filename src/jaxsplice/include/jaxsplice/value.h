@@ -53,25 +53,13 @@ struct Construction {
   }
   static constexpr bool matches = is_exact();
 
-  static int run(void* own) noexcept {
-    JsCall& call = *static_cast<JsCall*>(own);
-    try {
-      const ScratchScope scope(call.context);
+  static int call(JsCall& call) noexcept {
+    const ScratchScope scope(call.context);
+    return detail::guarded(call.context, [&] {
       if constexpr (matches)
         call.self = Make::js_invoke(Params::at(Params::open(call), 0).get()...);
       return !matches;
-    } catch (...) {
-      return report(call.context);
-    }
-  }
-
-  static int call(JsCall& call) noexcept {
-    // The guard does no harm to a constructor that may throw.
-    if constexpr (kRegroups || std::is_nothrow_constructible_v<Class, typename Params::Passed...>) {
-      return detail::run_noexcept(call.context, run, &call);
-    } else {
-      return run(&call);
-    }
+    });
   }
 };
 
@@ -88,14 +76,7 @@ struct ValueLifetime {
 
   static int construct(JsCall& call) noexcept { return Chosen::call(call); }
 
-  static int destroy(const JsCall& call) noexcept {
-    try {
-      delete static_cast<Class*>(call.self);
-      return 0;
-    } catch (...) {
-      return report(call.context);
-    }
-  }
+  static int destroy(const JsCall& call) noexcept { return detail::destroy<Class>(call); }
 };
 
 }  // namespace js::detail

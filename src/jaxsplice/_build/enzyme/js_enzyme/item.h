@@ -191,11 +191,11 @@ struct Items {
 // Within one function, Enzyme sees best which arrays are distinct and what need not be saved.
 #define JS_ENZYME_LEVEL static __attribute__((__flatten__)) void
 
-#define JS_ENZYME_ENTRY(symbol, Kernel, Items)                          \
-  extern "C" __attribute__((__used__)) int symbol(::JsCall* js_call) {  \
-    if (::js::detail::refuses(*js_call)) return 1;                      \
-    return ::js_enzyme_run(js_call, Items::js_loop, Kernel::kNoexcept); \
-  }                                                                     \
+#define JS_ENZYME_ENTRY(symbol, Kernel, Items)                         \
+  extern "C" __attribute__((__used__)) int symbol(::JsCall* js_call) { \
+    if (::js::detail::refuses(*js_call)) return 1;                     \
+    return ::js_enzyme_run(js_call, Items::js_loop);                   \
+  }                                                                    \
   static_assert(Kernel::matches, "the function does not match its signature")
 
 #endif  // JAXSPLICE_ENZYME_ITEM_H_

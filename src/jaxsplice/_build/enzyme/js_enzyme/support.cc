@@ -16,7 +16,6 @@ using Release = void (*)(void*);
 
 struct Run {
   JsContext* context;
-  JsEnzymeLoop loop;
   js::enzyme::Arena arena;
   JsEnzymeProgress progress;
   // What the item holds of the heap. Enzyme's code runs no destructors as an exception passes.
@@ -28,16 +27,6 @@ struct Run {
 thread_local Run* current = nullptr;  // Null while globals are constructed or destroyed.
 
 constexpr size_t kAsMalloc = 16, kAsScratch = 64;
-
-int run_caught(void* closure) {
-  const JsCall* call = static_cast<JsCall*>(closure);
-  try {
-    current->loop(*call, current->progress);
-    return 0;
-  } catch (...) {
-    return js::detail::report(call->context);
-  }
-}
 
 void* from_arena(size_t bytes, size_t alignment) {
   current->progress.took_memory = true;
@@ -75,18 +64,17 @@ void release_all(std::unordered_map<void*, Release>& blocks) {
 
 extern "C" {
 
-int js_enzyme_run(JsCall* call, JsEnzymeLoop loop, bool declared_noexcept) noexcept {
-  Run run{call->context, loop, js::enzyme::Arena(call->context), {0, false}, {}, {}};
+int js_enzyme_run(JsCall* call, JsEnzymeLoop loop) noexcept {
+  Run run{call->context, js::enzyme::Arena(call->context), {0, false}, {}, {}};
   Run* const outer = current;
   current = &run;
-  const int status = declared_noexcept ? js::detail::run_noexcept(call->context, run_caught, call)
-                                       : run_caught(call);
+  const int status =
+      js::detail::guarded(call->context, [&] { return loop(*call, run.progress), 0; });
   current = outer;
   if (status == 0) return 0;
   release_all(run.held);
   release_all(run.released);
-  const int64_t item = run.progress.item;
-  return item <= INT32_MAX - JS_ITEM_FAILED ? JS_ITEM_FAILED + static_cast<int>(item) : status;
+  return js::detail::failure_at(static_cast<js::detail::Item>(run.progress.item));
 }
 
 void js_enzyme_end_item() noexcept {

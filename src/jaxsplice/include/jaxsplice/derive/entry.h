@@ -103,26 +103,17 @@ struct Entry {
     const size_t mark = kBorrowsAny ? call.context->scratch_mark(call.context) : 0;
     int status;
     if constexpr (std::is_void_v<Tape>) {
-      status = run(call);
+      status = detail::run<Body, AtSite, Params...>(call);
     } else {
       SerialContext context(call.context);
       Tape tape(call.context);
-      status = run({&context, call.arrays, call.statics, call.count, nullptr, &tape});
+      const JsCall taped{&context, call.arrays, call.statics, call.count, nullptr, &tape};
+      // A jump to the entry point's guard would leave the thread writing to this tape.
+      status =
+          detail::guarded(&context, [&] { return detail::run<Body, AtSite, Params...>(taped); });
     }
     if (kBorrowsAny) call.context->scratch_release(call.context, mark);
     return status;
-  }
-
- private:
-  __attribute__((always_inline)) static int run(const JsCall& call) {
-    if constexpr (Known::kNoexcept) {
-      const auto loop = [](void* own) {
-        return detail::run_caught<Body, AtSite, Params...>(*static_cast<const JsCall*>(own));
-      };
-      return detail::run_noexcept(call.context, loop, const_cast<JsCall*>(&call));
-    } else {
-      return detail::run_caught<Body, AtSite, Params...>(call);
-    }
   }
 };
 

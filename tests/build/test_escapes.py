@@ -1,0 +1,174 @@
+"""What C++ or Fortran would end the process for is an op's error."""
+
+import shutil
+import signal
+import subprocess
+import sys
+
+from support import require, run_python
+
+SOURCE = """
+__attribute__((noinline)) void check(float x) { if (x < 0) throw js::Error("%g < 0", x); }
+void helper(float x) noexcept { check(x); }
+struct Checked { float x; ~Checked() { check(x); } };
+
+void helped(float x, float& y) { helper(y = x); }
+void inlined(float x, float& y) { [&]() noexcept { check(x); }(); y = x; }
+void scoped(float x, float& y) { Checked last{y = x}; }
+void unwinding(float x, float& y) { Checked last{y = x}; check(x); }
+void catching(float x, float& y) { try { check(y = x); } catch (...) { helper(x); } }
+void simd(float x, float& y) {
+#pragma omp simd
+  for (int i = 0; i < 4; ++i) check(x);
+  y = x;
+}
+void body(js::Context& c, float x, float& y) { c.parallel_for(4, [&](int) { helper(x); }); y = x; }
+void rows(js::In<float, 1> x, float& y) { helper(y = x(0)); }
+
+float setting;
+struct Handle { Handle() { helper(setting); } };
+void handle(js::Context& c, float x, float& y) { y = setting = x; c.per_device<Handle>(); }
+
+// What earlier throws have left on this thread and in a loop that it starts while it has one.
+void leftovers(js::Context& c, float x, int32_t& y) {
+  y = std::uncaught_exceptions() + bool(std::current_exception());
+  try {
+    throw 5;
+  } catch (int) {
+    try { c.parallel_for(1, [&](int64_t) { helper(x); }); } catch (const js::Error&) { y += 10; }
+    try { throw; } catch (int five) { y += five; }
+  }
+}
+
+struct Box {
+  Box(double first, double last) : last{float(last)} { helper(first); }
+  void get(float x, float& y) const { helper(y = x); }
+  Checked last;
+};
+struct Fixed {
+  Fixed(float first, float last) : last{last} { helper(first); }
+  void get(float x, float& y) const { helper(y = x); }
+  Checked last;
+};
+"""
+SCALAR = ["helped", "inlined", "scoped", "unwinding", "catching", "simd", "body"]
+SIGNATURES = [
+    *(f"{name}(x: f32) -> f32" for name in [*SCALAR, "handle", "Box.get", "Fixed.get"]),
+    "rows(x: f32[n]) -> f32",
+    "leftovers(x: f32) -> i32",
+    "class Box(first: float, last: float)",
+    "value Fixed(first: f32, last: f32)",
+]
+# GCC may drop the exception.
+PRELUDE = """
+import jax, jax.numpy as jnp, pytest, jaxsplice as js
+from support import fails
+THROWN = "(js::Error: -1 < 0|its text is lost.*)"
+"""
+
+
+def test_in_every_entry_of_a_library(compiler):
+    code = f"""
+    lib = js.native({SOURCE!r}, *{SIGNATURES})
+    bad = jnp.ones(3000).at[2900].set(-1)
+    ops = [getattr(lib, name) for name in {SCALAR}]
+    ops += [lib.Box(first=1.0, last=1.0).get, lib.Fixed(1.0, 1.0).get]
+    for op in ops * 2:
+        fails(op, bad, match=THROWN)
+        fails(op, -1.0, match=THROWN)
+        assert lib.leftovers(-1.0) == 15 and op(2.0) == 2
+    fails(lib.rows, bad[:, None], match=THROWN + r" \\(at index \\(?2900")
+    fails(lib.body, bad, match=THROWN + r" \\(at index \\(?2900")
+    fails(lib.helped, bad, match=r"helped: js::Error: -1 < 0(?! \\(at index)")  # No false one.
+
+    fails(lib.handle, -1.0, match=THROWN)
+    assert lib.handle(2.0) == 2  # The lock was let go.
+
+    with pytest.raises(js.Error, match="Box.*" + THROWN):
+        lib.Box(first=-1.0, last=1.0)
+    with pytest.raises(js.Error, match="~Box.*" + THROWN):
+        lib.Box(first=1.0, last=-1.0).close()
+    fails(lib.Fixed(-1.0, 1.0).get, 1.0, match="constructor failed: .*" + THROWN)
+    assert lib.Fixed(1.0, -1.0).get(3.0) == 3
+    assert js.value_cache(max_objects=0).objects == 0  # A value's destructor has no call to fail.
+    """
+    run_python(code, prelude=PRELUDE)
+
+
+def test_in_initializers_and_derivatives_of_several_libraries():
+    code = """
+    helper = 'void helper(bool bad) noexcept { if (bad) throw js::Error("%s", "-1 < 0"); }'
+    square = "template <class T> void square(T x, T& y) { helper(x < 0); y = x * x; }"
+    op = js.native(helper + square, "square(x: T) -> T", types={"T": ["f32"]}, derive=True).square
+    with pytest.raises(js.BuildError, match="initializer threw .*" + THROWN):
+        js.native(helper + "int global = (helper(true), 1); void f(float) {}", "f(x: f32)")
+    for each, answer in [(op, 9), (jax.grad(op), 6)] * 2:
+        fails(each, -1.0, match=THROWN)
+        assert each(3.0) == answer
+    """
+    run_python(code, prelude=PRELUDE)
+
+
+def ended(code):
+    """How a program ends that ought not to reach its last line."""
+    code = f"import jaxsplice as js\n{code}\nprint('went on')"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert "went on" not in done.stdout
+    return done.returncode, done.stderr
+
+
+def test_a_thread_of_the_users_own_reaches_the_earlier_handler():
+    source = """
+    #include <thread>
+    void f(float x) { std::thread([] { throw js::Error("%s", "apart"); }).join(); }"""
+    status, printed = ended(f"js.native({source!r}, 'f(x: f32)').f(1.0), js.sync()")
+    assert status == -signal.SIGABRT
+    assert "apart" in printed
+
+
+FORTRAN = """
+subroutine halve(x, y)
+  real :: x, y
+  if (x == -1) stop
+  if (x == -2) stop 'too small'
+  if (x == -3) stop 3
+  if (x == -4) error stop
+  if (x == -5) error stop 'far too small'
+  if (x == -6) error stop 6
+  if (x == -7) then
+    !$omp parallel num_threads(1)
+    stop 7
+    !$omp end parallel
+  end if
+  y = x / 2
+end
+"""
+CALLER = """
+#include <mutex>
+#include <thread>
+extern "C" void halve_(const float&, float&);
+std::mutex mutex;
+void halve(float x, float& y) { std::lock_guard lock(mutex); halve_(x, y); }
+void sure(float x, float& y) noexcept { halve_(x, y); }
+void apart(float x, float& y) { std::thread([&] { halve_(x, y); }).join(); }
+"""
+
+
+def test_fortrans_stop(tmp_path):
+    require(shutil.which("gfortran"), "gfortran")
+    path = tmp_path / "halve.f90"
+    path.write_text(FORTRAN)
+    signatures = [f"{name}(x: f32) -> f32" for name in ["halve", "sure", "apart"]]
+    build = f"lib = js.native({CALLER!r}, *{signatures}, sources=[{str(path)!r}], flags='-fopenmp')"
+    code = f"""
+    {build}
+    for number, text in enumerate(["", " too small", " 3", "", " far too small", " 6"], 1):
+        said = f"Fortran's {{'ERROR ' * (number > 3)}}STOP{{text}}"
+        fails(lib.halve, jnp.array([1.0, -number]), match=said + r" \\(at index \\(?1")
+        fails(lib.sure, -1.0 * number, match=said)
+        assert lib.halve(3.0) == lib.sure(3.0) == 1.5
+    print("went on")
+    """
+    assert run_python(code, prelude=PRELUDE) == "went on\n"  # A `stop` has the status 0.
+    assert ended(f"{build}\nlib.apart(-5.0).item()") == (1, "ERROR STOP far too small\n")
+    assert ended(f"{build}\nlib.halve(-7.0).item()") == (7, "STOP 7\n")
