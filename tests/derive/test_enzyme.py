@@ -290,3 +290,16 @@ def test_numbers_are_rewritten_exactly_and_strings_not_at_all():
     given = template.format("1.000000e-01", "1.000000e-01", "f0x40490FDB", "-inf")
     expected = template.format(*map(bits, [np.float32(0.1), 0.1, np.float32(np.pi), -np.inf]))
     assert ir.for_llvmlite(given, is_strict=False, has_libraries=False).startswith(expected)
+
+
+def test_a_throw_from_a_noexcept_helper_is_an_error():
+    run_python('''
+    from support import fails
+    source = """
+    void helper(float x) noexcept { if (x < 0) throw js::Error("%s", "negative"); }
+    void square(float x, float& y) { helper(x); y = x * x; }"""
+    op = js.native(source, "square(x: f32) -> f32", derive="enzyme").square
+    slopes = jax.vmap(jax.grad(op))
+    fails(slopes, jnp.array([1.0, -1.0]), match="negative|its text is lost")
+    assert slopes(jnp.array([1.0, 3.0])).tolist() == [2, 6]
+    ''')
