@@ -66,6 +66,13 @@ def test_the_recipe_of_a_key_never_changes():
     assert identity(lib).key == "d3df17b653719972dcafeb17014614a8"
 
 
+def test_our_stop_for_fortran_is_not_in_the_key(tmp_path):
+    require(shutil.which("gfortran"), "gfortran")
+    (path := tmp_path / "never.f90").write_text("subroutine never\n  stop\nend\n")
+    lib = js.native("void value(int32_t& y) { y = 1; }", VALUE, sources=[path])
+    assert identity(lib).key == "b0aeffe76f13d585bc363e13691aab56"
+
+
 def test_our_cmath_is_not_in_the_key():
     """It changes with jaxsplice, and each C++ library reads it differently."""
     request = Request(declare([VALUE], None), Source("#include <cmath>\nvoid value(int32_t&) {}"))
