@@ -45,6 +45,36 @@ def test_jaxs_own_callbacks_stay_in_a_scan_beside_a_tap():
     assert sorted(seen) == sorted(["tap", "bare", "jit"] * 3)
 
 
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        jax.grad,
+        lambda f: jax.grad(jax.checkpoint(f)),
+        lambda f: lambda x: jax.linearize(f, x)[1](1.0),
+    ],
+    ids=["grad", "checkpoint", "linearize"],
+)
+def test_a_custom_vmap_that_only_taps_runs_in_the_forward_pass(derivative):
+    seen = []
+
+    def f(x):
+        jax.custom_batching.sequential_vmap(lambda x: js.tap(seen.append, x))(x)
+        js.tap(seen.append, 0)
+        return x * x
+
+    assert js.jit(jax.vmap(derivative(f)))(jnp.array([1.0, 2.0])).tolist() == [2, 4]
+    js.sync()
+    assert seen == [1, 2, 0]
+
+
+def test_a_custom_vjp_that_only_taps_keeps_its_place_in_a_second_derivative():
+    seen = []
+    log = jax.custom_vjp(lambda x: js.tap(seen.append, x))
+    log.defvjp(lambda x: (js.tap(seen.append, x), None), lambda *_: (None,), optimize_remat=True)
+    assert jax.grad(jax.grad(lambda x: (log(x), js.tap(seen.append, 0), x * x)[-1]))(1.0) == 2
+    assert seen == [1, 0]
+
+
 def with_a_callback(f):
     return lambda *args: (jax.debug.callback(lambda: None), f(*args))[1]
 

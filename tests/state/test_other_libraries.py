@@ -38,7 +38,7 @@ def test_lineax_refuses_a_method_as_its_matvec():
     store, b = PythonStore(), jnp.ones(3)
     matvec = lambda x: (2 + store.peek()) * x  # noqa: E731
     operator = lx.FunctionLinearOperator(matvec, b, lx.positive_semidefinite_tag)
-    with pytest.raises(js.Error, match=r"PythonStore\.peek must run once"):
+    with pytest.raises(js.Error, match=r"PythonStore\.peek must run once.*'linear_solve'"):
         lx.linear_solve(operator, b, lx.CG(1e-6, 1e-6))
 
 
@@ -47,7 +47,7 @@ def test_equinoxs_noinline_refuses_a_tap_even_if_its_result_is_unused(jit):
 
     seen = []
     f = noinline(lambda x: (js.tap(seen.append, x), 2 * x)[1])
-    with pytest.raises(js.Error, match=r"tap\(append\) must run once.*a primitive of equinox"):
+    with pytest.raises(js.Error, match=r"tap\(append\) must run once.*the primitive 'noinline'"):
         jit(lambda x: (f(x), x)[1])(1.0)
     pure = js.host("(x: f32) -> f32")(lambda x: 2 * x)
     assert (jit(lambda x: noinline(lambda x: pure(x))(x))(1.0), seen) == (2, [])
@@ -97,6 +97,50 @@ def test_linens_scan_warns_of_a_write_whose_result_its_trial_may_need(jit):
     assert counter.unwrap().count == 3
     with pytest.warns(RuntimeWarning, match=r"Counter\.next has only constant arguments"):
         assert jit(linen_scan(lambda _: counter.next(0.0)))(1.0) == 8
+
+
+def test_a_shared_parameters_initializer_may_tap_in_linens_scan():
+    import_nnx()
+    linen, seen = importlib.import_module("flax.linen"), []
+
+    class Layer(linen.Module):
+        @linen.compact
+        def __call__(self, x, _):
+            return x * self.param("w", lambda _: (js.tap(seen.append, 2), 2.0)[1]), None
+
+    model = linen.scan(Layer, variable_broadcast="params", split_rngs={"params": False}, length=3)()
+    with pytest.warns(RuntimeWarning, match=r"tap\(append\) has only constant.*may run"):
+        params = model.init(jax.random.key(0), 1.0, None)
+    assert (model.apply(params, 1.0, None)[0], seen) == (8, [2])
+
+
+def test_a_while_loop_writes_once_a_step_in_linens_scan():
+    store = PythonStore()
+
+    def push_twice(x):
+        lax.while_loop(lambda i: i < 2, lambda i: (store.push(jnp.int32(x)), i + 1)[1], 0)
+
+    assert linen_scan(push_twice)(1.0) == 8
+    with pytest.raises(js.Error, match=r"Store\.push: a while_loop.*check_constancy_invariants"):
+        linen_scan(js.jit(push_twice))(1.0)
+    assert linen_scan(js.jit(push_twice), check_constancy_invariants=False)(1.0) == 8
+    assert store.peek() == pushed(*[1, 1, 2, 2, 4, 4] * 2)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_table_embeds_the_same_ids_in_each_step_of_linens_scan():
+    table, keys = embedding.Table(2, optimizer=embedding.SGD(1.0), key_dtype="int32"), jnp.arange(2)
+    import_nnx()
+    linen = importlib.import_module("flax.linen")
+
+    class Layer(linen.Module):
+        def __call__(self, total, w):
+            return total + (table.embed(keys, w) @ w).sum(), None
+
+    before = table.lookup(keys)
+    js.jit(jax.grad(lambda ws: linen.scan(Layer)().apply({}, 0.0, ws)[0]))(jnp.ones((3, 2)))
+    table.step()
+    np.testing.assert_allclose(before - table.lookup(keys), np.full((2, 2), 3), rtol=1e-6)
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

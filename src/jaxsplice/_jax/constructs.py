@@ -60,8 +60,8 @@ def _patch_tracing() -> None:
 
     def add_checked(frame: object, eqn: JaxprEqn) -> None:
         if ORDERED in eqn.effects:
-            if module := rehearsals.pure_primitive():
-                _refuse_dropped(eqn.effects, f"a primitive of {module}")
+            if primitive := rehearsals.pure_primitive():
+                _refuse_dropped(eqn.effects, f"the primitive '{primitive}'")
             rehearsals.check_linen_trial(eqn.effects, frame)
             # Only vmap makes a loop whose predicate has lanes.
             if eqn.primitive is while_p and eqn.params["cond_jaxpr"].out_avals[0].shape:

@@ -14,7 +14,7 @@ from jax.extend.core import Effect, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.lax import scan_p, while_p
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import rules
+from jaxsplice._jax import rehearsals, rules
 from jaxsplice._jax.effects import ORDERED, calls_in
 from jaxsplice._jax.features import ORDER
 from jaxsplice._jax.rules import Policy
@@ -28,6 +28,9 @@ _checkpoint_p = ORDER.find("jax._src.ad_checkpoint:remat_p")
 _NewCheckpoint = ORDER.find("jax._src.ad_checkpoint:RematTraced")
 _checkpoints = ORDER.find("jax._src.ad_checkpoint:")
 _prune_replay = ORDER.find("jax._src.ad_checkpoint:dce")
+_custom_vmap_p = ORDER.find("jax._src.custom_batching:custom_vmap_p")
+_optimize_remat_p = ORDER.find("jax._src.custom_derivatives:remat_opt_p")
+_jvps = ORDER.find("jax.interpreters.ad:primitive_jvps")
 
 
 def patch_derivatives() -> None:
@@ -38,6 +41,8 @@ def patch_derivatives() -> None:
     _patch_unused(_checkpoint_p)
     _patch_unused(rules.high_level_p)
     _patch_new_checkpoint()
+    _patch_without_results(_custom_vmap_p, "call")
+    _patch_without_results(_optimize_remat_p, "fwd_jaxpr")
 
 
 def _patch_unused(primitive: Primitive) -> None:
@@ -85,6 +90,21 @@ def _patch_new_checkpoint() -> None:
     _NewCheckpoint.__call__, _checkpoints.dce = call, prune
 
 
+def _patch_without_results(primitive: Primitive, code: str) -> None:
+    """Leaves out of a derivative a primitive whose parameter `code` makes calls and gives nothing.
+
+    JAX's own JVP takes the tangents too, so it would be put off until the backward pass.
+    """
+    own = _jvps[primitive]
+
+    def rule(primals: Sequence[Array], tangents: Sequence[Array], **params: Any) -> object:
+        if params[code].out_avals or ORDERED not in params[code].effects:
+            return own(primals, tangents, **params)
+        return primitive.bind(*primals, **params), []
+
+    _jvps[primitive] = rule
+
+
 def _patch_checkpoint(
     loop: Primitive, split: Callable[[Policy, Sequence[bool], JaxprEqn], object]
 ) -> None:
@@ -126,16 +146,20 @@ def _patch_while() -> None:
 
     def rule(trace: object, *tracers: Array, **params: Any) -> object:
         effects = params["cond_jaxpr"].effects | params["body_jaxpr"].effects
-        if ORDERED in effects and len(set(rules.PartialEval(trace, tracers).unknown)) > 1:
+        step = rules.PartialEval(trace, tracers)
+        if ORDERED not in effects or len(set(step.unknown)) <= 1:
+            return own(trace, *tracers, **params)
+        if trace not in rehearsals.linen_trials():
             _refuse_while(effects)
-        return own(trace, *tracers, **params)
+        return step.stage(while_p, tracers, **params)  # A trial throws away what it puts off.
 
     rules.partial_eval_rules[while_p] = rule
 
 
 def _refuse_while(effects: Set[Effect]) -> NoReturn:
+    linen = ". Flax's nn.scan would run it twice too, unless check_constancy_invariants=False"
     raise Error(
         f"{calls_in(effects)}: a while_loop that calls a resource or a tap cannot be linearized or"
         " differentiated in reverse, because JAX would run it twice. Use lax.scan, or pass the"
-        " loop's inputs through jax.lax.stop_gradient"
+        f" loop's inputs through jax.lax.stop_gradient{linen if rehearsals.linen_trials() else ''}"
     )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxsplice.embedding._feature import Feature, Reader
+from jaxsplice.embedding._feature import Reader
 from jaxsplice.embedding._library import Handle
 from jaxsplice.embedding._shards import Shards
 from jaxsplice.embedding._types import HostOrDeviceArray
@@ -56,9 +56,12 @@ class Together(Reader):
 
     tables: Sequence[Shards]
 
-    def every_lane(self, features: Sequence[Feature], method: str = "every_lane") -> jax.Array:
-        """A zero that every enclosing vmap batches. Where none can, the error names `method`."""
-        traced = [each.words for each in features if isinstance(each.words, jax.core.Tracer)]
+    def every_lane(self, after: Sequence[object], method: str = "every_lane") -> jax.Array:
+        """A zero that every enclosing vmap batches. Where none can, the error names `method`.
+
+        It varies in a loop if any array of `after` does. Those must not be floats.
+        """
+        traced = [each for each in after if isinstance(each, jax.core.Tracer)]
         zero = _zero_after(traced) if traced else np.zeros((), np.uint32)
         return self.tables[0].each(method, zero)[0]
 

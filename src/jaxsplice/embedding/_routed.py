@@ -99,7 +99,7 @@ class Routed(Together):
         if change is not Change.APPLY_GRADIENTS:
             return write(self, ids, rows, rate)
         # A custom rule misses a vmap that batches nothing, and that one must count each lane too.
-        ids = dataclasses.replace(ids, words=ids.words | self.every_lane([ids]))
+        ids = dataclasses.replace(ids, words=ids.words | self.every_lane([ids.words]))
         return _once_for_each_rate(write)(self, ids, rows, rate)
 
     @under_own_mesh

@@ -32,14 +32,17 @@ def read(
 ) -> list[jax.Array]:
     """The rows of each feature, pooled or not. With an anchor, their cotangents accumulate."""
     reads, order = [], []
+    # These vary in a loop as the anchor does, but have no derivative.
+    marks = [jnp.isnan(each) for each in anchor or () if isinstance(each, jax.core.Tracer)]
     for member in groups(tables):
         own = [index for index, each in enumerate(features) if each.table in member.places]
         order += own
         adopted = jax.tree.map(_canonical, member.adopt([features[f] for f in own]))
+        after = [*marks, *(each.words for each in adopted)]
         # This zero batches the rows under every enclosing vmap. A write runs for every lane, and
         # unbatched rows get the cotangent of all lanes together, which would then be counted once
         # a lane.
-        lanes = member.group.every_lane(adopted, "embed") if anchor and own else _ZERO
+        lanes = member.group.every_lane(after, "embed") if anchor and own else _ZERO
         reads.append(_Read(member.group, adopted, lanes))
     has_floats = any(each.weights is not None or each.default is not None for each in features)
     by_group = _rows(reads, anchor) if anchor or has_floats else _forward(reads)
