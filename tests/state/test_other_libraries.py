@@ -1,7 +1,5 @@
 """Inside another library's construct, an ordered call runs once or is refused by name."""
 
-import importlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +8,6 @@ from jax import lax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 from resources import PythonStore, pushed
-from support import import_nnx
 
 import jaxsplice as js
 from jaxsplice import embedding
@@ -53,10 +50,14 @@ def test_equinoxs_noinline_refuses_a_tap_even_if_its_result_is_unused(jit):
     assert (jit(lambda x: noinline(lambda x: pure(x))(x))(1.0), seen) == (2, [])
 
 
+def import_linen():
+    """Linen works with versions of JAX that NNX does not."""
+    return pytest.importorskip("flax.linen", exc_type=ImportError)
+
+
 def linen_scan(call, **options):
     """A function that doubles its argument three times, and calls `call` with it before each."""
-    import_nnx()
-    linen = importlib.import_module("flax.linen")
+    linen = import_linen()
 
     class Layer(linen.Module):
         def __call__(self, x, _):
@@ -100,8 +101,7 @@ def test_linens_scan_warns_of_a_write_whose_result_its_trial_may_need(jit):
 
 
 def test_a_shared_parameters_initializer_may_tap_in_linens_scan():
-    import_nnx()
-    linen, seen = importlib.import_module("flax.linen"), []
+    linen, seen = import_linen(), []
 
     class Layer(linen.Module):
         @linen.compact
@@ -130,8 +130,7 @@ def test_a_while_loop_writes_once_a_step_in_linens_scan():
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_table_embeds_the_same_ids_in_each_step_of_linens_scan():
     table, keys = embedding.Table(2, optimizer=embedding.SGD(1.0), key_dtype="int32"), jnp.arange(2)
-    import_nnx()
-    linen = importlib.import_module("flax.linen")
+    linen = import_linen()
 
     class Layer(linen.Module):
         def __call__(self, total, w):
@@ -145,8 +144,7 @@ def test_a_table_embeds_the_same_ids_in_each_step_of_linens_scan():
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 def test_a_table_trains_inside_linens_scan():
-    import_nnx()
-    linen = importlib.import_module("flax.linen")
+    linen = import_linen()
     table = embedding.Table(2, optimizer=embedding.SGD(1.0), key_dtype="int32")
 
     class Cell(linen.Module):

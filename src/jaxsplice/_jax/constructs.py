@@ -52,6 +52,7 @@ def patch_constructs() -> None:
     _patch_batched_cond()
     _patch_batched_while()
     _patch_checked_while()
+    rehearsals.patch_linen_trial()
 
 
 def _patch_tracing() -> None:

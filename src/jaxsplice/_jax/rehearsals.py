@@ -4,24 +4,70 @@ Such a run may begin before the first tap is made, and so before any patch of ou
 Only the stack can tell of it.
 """
 
+import functools
 import itertools
 import sys
 import warnings
 from collections.abc import Iterator, Set
 from types import CodeType, FrameType
 
-from jax.extend.core import Effect, Primitive
+import jax
+from jax import Array
+from jax.extend import linear_util, source_info_util
+from jax.extend.core import Effect, Jaxpr, Primitive, Var
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import traces
-from jaxsplice._jax.effects import without_results, writes_in
+from jaxsplice._jax import rules, traces
+from jaxsplice._jax.effects import ORDERED, without_results, writes_in
 from jaxsplice._jax.features import ORDER
 
 _declare_pure = ORDER.find("jax._src.core:_effect_free_abstract_eval")
 # JAX's function that splits code into what is known and what is not. Its arguments say for whom.
 _SPLIT = "trace_to_subjaxpr_nounits"
 ORDER.find(f"jax._src.interpreters.partial_eval:{_SPLIT}")
-_LINEN_INITIALIZERS = {("flax.core.scope", "param"), ("flax.core.scope", "variable")}
+_split = ORDER.find("jax._src.interpreters.partial_eval:trace_to_jaxpr_nounits")
+_Partial = ORDER.find("jax._src.interpreters.partial_eval:PartialVal")
+_partial_eval = ORDER.find("jax.interpreters.partial_eval:")
+_prune = ORDER.find("jax.interpreters.partial_eval:dce_jaxpr")
+
+_TRIAL = "flax scan"
+_INITIALIZERS = {"Scope.param", "Scope.variable"}
+
+
+def patch_linen_trial() -> None:
+    """Has a trial that prunes its body split it first, which is how earlier Flax tries one out.
+
+    Pruning keeps every ordered call. So Flax would run it once more, or fail if its operands vary.
+    """
+
+    def prune(body: Jaxpr, *args: object, **kwargs: object) -> object:
+        if ORDERED in body.effects and body.debug_info.traced_for == _TRIAL:
+            body = _constant_part(body)
+        return _prune(body, *args, **kwargs)
+
+    _partial_eval.dce_jaxpr = prune
+
+
+def _constant_part(body: Jaxpr) -> Jaxpr:
+    """A trial's body without what varies in the loop, unless one of its results does."""
+    if (names := body.debug_info.arg_names) is None:
+        return body
+    count = names.count("")  # Constants are the first arguments, and have no names.
+    constants, varying = body.invars[:count], body.invars[count:]
+
+    def evaluate(*known: Array) -> list[Array | None]:
+        function = linear_util.wrap_init(
+            functools.partial(jax.core.eval_jaxpr, body, ()), debug_info=body.debug_info
+        )
+        values = [*map(_Partial.known, known), *(_Partial.unknown(var.aval) for var in varying)]
+        return [each.get_known() for each in _split(function, values)[1]]
+
+    part = jax.make_jaxpr(evaluate)(*(var.aval for var in constants))
+    if len(part.out_avals) < len(body.outvars):
+        return body
+    results = [Var(aval) for aval in part.out_avals]
+    call = rules.call_eqn(body.eqns[0], part, constants, results)
+    return body.replace(eqns=[call], outvars=results, effects=part.effects)
 
 
 def pure_primitive() -> Primitive | None:
@@ -46,8 +92,9 @@ def check_linen_trial(effects: Set[Effect], program: object = None) -> None:
     runs = any(program is None or program is traces.program_of(each) for each in linen_trials())
     if not runs or not (names := writes_in(effects)):
         return
-    callers = {(each.f_globals.get("__name__"), each.f_code.co_name) for each in _stack()}
-    repeated = "" if callers & _LINEN_INITIALIZERS else writes_in(without_results(effects))
+    origin = source_info_util.current().traceback  # Where the call was made, if it is replayed.
+    initializes = origin and any(c.co_qualname in _INITIALIZERS for c in origin.raw_frames()[0])
+    repeated = "" if initializes else writes_in(without_results(effects))
     message = (
         f"{repeated or names} has only constant arguments inside Flax's nn.scan, which"
         f" {'runs' if repeated else 'may run'} it once more to check the loop. Give it a value that"
@@ -64,7 +111,7 @@ def linen_trials() -> list[object]:
     if "flax.core.axes_scan" not in sys.modules:
         return []
     splits = (each.f_locals for each in _stack() if each.f_code.co_name == _SPLIT)
-    return [each["trace"] for each in splits if each["debug_info"].traced_for == "flax scan"]
+    return [each["trace"] for each in splits if each["debug_info"].traced_for == _TRIAL]
 
 
 def _stack() -> Iterator[FrameType]:
