@@ -39,6 +39,35 @@ def test_ordered_calls_take_empty_arrays_and_no_shard_map_does():
     assert printed.splitlines() == ["(0,) 8 [(0, 3)]", "True False"]
 
 
+def test_an_op_that_can_throw_in_a_loop_that_carries_nothing():
+    """XLA sees that the arrays of these loops are empty or never change, and drops them."""
+    printed = run_python(
+        """
+        from sharding.meshes import make_mesh, put
+
+        same = js.host("(x: f32) -> f32")(lambda x: x)
+        size = js.host("(x: f32[m, n]) -> f32")(lambda x: np.float32(x.size))
+        one = js.host("() -> f32")(lambda: np.float32(1))
+        loop = jax.lax.while_loop
+
+        @jax.jit
+        def program(x):
+            return [
+                loop(lambda x: x.sum() > 0, same, x),
+                loop(lambda x: x.sum() > 0, jax.jit(lambda x: x + size(x)), x),
+                loop(lambda x: size(x) > 0, jnp.sin, x),
+                loop(lambda n: one() > n, lambda n: n + 0, 5),
+                jax.lax.fori_loop(0, 3, lambda _, n: n + one() + size(x), 0.0),
+            ]
+
+        *arrays, unchanged, count = program(put(make_mesh(x=4), np.zeros((4, 0), np.float32), "x"))
+        print({each.shape for each in arrays}, unchanged, count)
+    """,
+        env={"JAX_NUM_CPU_DEVICES": "4"},
+    )
+    assert printed.strip() == "{(4, 0)} 5 3.0"
+
+
 @pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="such a tap is refused")
 def test_a_tap_of_nothing_in_a_shard_map_over_some_axes():
     printed = run_python(

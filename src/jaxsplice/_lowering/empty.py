@@ -1,4 +1,4 @@
-"""Mends shard_maps that take or give nothing, which XLA cannot compile.
+"""Mends shard_maps, and the loops around them, that take or give nothing. XLA cannot compile those.
 
 An empty operand crashes the compiler of JAX 0.11. With only tokens, XLA forgets which axes a
 shard_map holds, and then fails unless that is all of them. An ordered call, or a sharded table,
@@ -10,12 +10,33 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.extend.mlir.dialects import stablehlo as hlo
 
+from jaxsplice._jax import mlir
 from jaxsplice._lowering import modules, scopes
-from jaxsplice._lowering.modules import Module
+from jaxsplice._lowering.modules import LOOP, Module
 
 
-def mend(module: Module, shard_map: ir.Operation) -> None:
-    _give_an_array(module, _make_inside(shard_map))
+def mend(module: Module) -> None:
+    for outer in module.around(module.shard_maps):
+        if outer.name == LOOP:
+            _count_rounds(outer)
+    for shard_map in module.shard_maps:
+        _give_an_array(module, _make_inside(shard_map))
+
+
+def _count_rounds(loop: ir.Operation) -> None:
+    """Replaces a loop with one that also carries an unused count, which XLA later removes.
+
+    XLA first drops from a loop the arrays that are empty, or that it finds never to change. It
+    crashes if that leaves a loop that holds a shard_map and carries nothing.
+    """
+    number = mlir.tensor_type((), np.uint32)
+    test, body = modules.blocks_of(loop)
+    _, count = (block.add_argument(number, loop.location) for block in (test, body))
+    end = modules.last_of(body)
+    with ir.InsertionPoint(end), loop.location:
+        modules.widened(end, [hlo.add(count, mlir.constant(np.uint32(1)))])
+    with ir.InsertionPoint(loop), loop.location:
+        modules.widened(loop, [mlir.constant(np.uint32(0))], [number])
 
 
 def _make_inside(shard_map: ir.Operation) -> ir.Operation:

@@ -53,8 +53,7 @@ def finish(
                 " distinct indices, and reduce with lax.scan or lax.associative_scan"
             )
     ordered_on_shards = bool(module.shard_maps) and any(map(has_side_effect, calls))
-    for shard_map in module.shard_maps:
-        empty.mend(module, shard_map)
+    empty.mend(module)
     if not only_for_cpu:
         cuda.inform_launchers(module, outermost)
     together.share_failures(module, patient, shards, functions or [])

@@ -7,6 +7,7 @@ from jax.extend.mlir import ir
 
 CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 """The operations that call a function, each with the attribute that names it."""
+LOOP = "stablehlo.while"
 SHARD_MAP = "sdy.manual_computation"
 
 

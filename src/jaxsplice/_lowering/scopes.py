@@ -81,7 +81,7 @@ class Scope:
 
     def runs_together(self, module: Module, construct: ir.Operation, block: ir.Block) -> bool:
         """Whether all devices run a block of a cond or loop equally often, if all reach it."""
-        if construct.name == "stablehlo.while" and _is_counted(construct):
+        if construct.name == modules.LOOP and _is_counted(construct):
             return True
         # A collective of all the peers would never end otherwise.
         found = (self.groups_of(each) for each in module.within(block, regions=False))

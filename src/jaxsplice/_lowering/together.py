@@ -18,11 +18,18 @@ from jaxsplice._core.masks import inverted, only, replaced
 from jaxsplice._jax import mlir
 from jaxsplice._kernels import handlers
 from jaxsplice._lowering import callbacks, modules, per_shard, reports, scopes, stored
-from jaxsplice._lowering.modules import CALLS, SHARD_MAP, Module, blocks_of, last_of, operations_of
+from jaxsplice._lowering.modules import (
+    CALLS,
+    LOOP,
+    SHARD_MAP,
+    Module,
+    blocks_of,
+    last_of,
+    operations_of,
+)
 from jaxsplice._lowering.scopes import Scope
 
-_LOOP = "stablehlo.while"
-_CONSTRUCTS = (_LOOP, "stablehlo.case", "stablehlo.if", SHARD_MAP)
+_CONSTRUCTS = (LOOP, "stablehlo.case", "stablehlo.if", SHARD_MAP)
 
 
 def share_failures(
@@ -110,7 +117,7 @@ class _Editor:
         """The blocks of a construct, if all devices run those that can fail together."""
         blocks = blocks_of(operation)
         sure = [scope.runs_together(self.module, operation, block) for block in blocks]
-        if operation.name == _LOOP or len(blocks) == 2:  # One block's turn decides the other's.
+        if operation.name == LOOP or len(blocks) == 2:  # One block's turn decides the other's.
             return blocks if any(sure) else []
         unsure = [block for block, known in zip(blocks, sure, strict=True) if not known]
         return [] if any(any(map(_fails, self.module.within(b))) for b in unsure) else blocks
@@ -158,7 +165,7 @@ class _Editor:
             if report is None:
                 with ir.InsertionPoint(operation):
                     report = reports.empty()
-            edit = {_LOOP: self.loop, SHARD_MAP: self.shard_map}.get(operation.name, self.cond)
+            edit = {LOOP: self.loop, SHARD_MAP: self.shard_map}.get(operation.name, self.cond)
             found: list[ir.Value] = list(edit(operation, report, scope).results)
             *results, report = found
             return results, report
