@@ -1,72 +1,164 @@
-"""Tells from a rule's jaxpr whether it is linear in some inputs. Our own ops are taken to be."""
+"""Tells from a rule's jaxpr whether it is linear in some inputs. Our own ops are taken to be.
 
-from collections.abc import Sequence, Set
+It follows the inputs through calls and control flow, and asks JAX about any other operation.
+"""
+
+import enum
+import functools
+import operator
+from collections.abc import Iterable, Sequence
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
-from jax.extend.core.primitives import device_put_p, scan_p
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
-from jaxsplice._core.function import functions_in
+from jaxsplice._core.function import call_p, jvp_p
 from jaxsplice._core.masks import Mask, only, parts, replaced
 from jaxsplice._jax import rules
 
 
-def looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var]) -> bool:
-    """Whether JAX can transpose each of its own operations between these inputs and the results."""
-    jaxpr = rules.without_dead_code(jaxpr)
-    reached = _reached(jaxpr, inputs)
-    for eqn in jaxpr.eqns:
-        fed = _among(eqn.invars, reached)
-        # A linear solve transposes as a whole, though the solver inside it is not linear.
-        if any(fed) and not (_is_linear_inside(eqn, fed) or _transposes(eqn, fed)):
-            return False
-    return True
+class _Terms(enum.Flag):
+    """What a value may be the sum of. One with neither term is zero."""
+
+    LINEAR = enum.auto()
+    OFFSET = enum.auto()  # What is left when the inputs are zero.
 
 
-def _reached(jaxpr: Jaxpr, inputs: Sequence[Var]) -> set[Var]:
-    reached = set(inputs)
-    for eqn in jaxpr.eqns:
-        fed = _among(eqn.invars, reached)
-        if eqn.primitive is device_put_p:  # It moves each array by itself.
-            reached.update(only(fed, eqn.outvars))
-        elif any(fed):
-            reached.update(eqn.outvars)
-    return reached
+_ZERO = _Terms(0)
+_Values = tuple[_Terms, ...]
 
 
-def _among(atoms: Sequence[object], reached: Set[Var]) -> Mask:
-    return tuple(isinstance(each, Var) and each in reached for each in atoms)
+class _NotLinear(Exception):
+    """An operation does something else to a value that depends on the inputs."""
 
 
-def _is_linear_inside(eqn: JaxprEqn, fed: Mask) -> bool:
-    bodies = list(jaxprs_in_params(eqn.params))
-    if eqn.primitive is scan_p:
-        fed = _fed_in_any_step(eqn, bodies[0], fed)
-    for body in bodies:  # Its parameters are the equation's last operands.
-        pairs = zip(body.invars[::-1], fed[::-1], strict=False)
-        if not looks_linear(body, [each for each, is_fed in pairs if is_fed]):
-            return False
-    return bool(bodies) or any(functions_in([eqn]))
+def looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
+    """Unless `strictly`, the results may have an offset, which a transpose ignores."""
+    given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in jaxpr.invars)
+    try:
+        results = _Reader().results(rules.without_dead_code(jaxpr), given)
+    except _NotLinear:
+        return False
+    return not (strictly and _Terms.OFFSET in _sum(results))
 
 
-def _fed_in_any_step(scan: JaxprEqn, body: Jaxpr, fed: Mask) -> Mask:
-    """`fed`, and the carries that those operands reach in a later step."""
-    scanned = sum(map(_is_stacked, scan.invars, body.invars))
-    count = len(body.outvars) - sum(map(_is_stacked, scan.outvars, body.outvars))
-    constants, carries, xs = parts(fed, len(fed) - count - scanned, count)
-    for _ in range(count):
-        reached = _reached(body, only(constants + carries + xs, body.invars))
-        found = _among(body.outvars, reached)
-        carries = tuple(a or b for a, b in zip(carries, found, strict=False))
-    return constants + carries + xs
+class _Reader:
+    def __init__(self) -> None:
+        self.transposes = functools.cache(_transposes)  # A loop's body is read several times.
+
+    def results(self, jaxpr: Jaxpr, given: _Values) -> _Values:
+        known = dict(zip(jaxpr.invars, given, strict=True))
+        # In JAX 0.10 a jaxpr does not hold the values of its constants.
+        known.update(
+            zip(jaxpr.constvars, map(_of_constant, getattr(jaxpr, "consts", ())), strict=False)
+        )
+
+        def read(atom: Var | Literal) -> _Terms:
+            if isinstance(atom, Literal):
+                return _of_constant(atom.val)
+            return known.get(atom, _Terms.OFFSET)
+
+        for eqn in jaxpr.eqns:
+            found = self.equation(eqn, tuple(map(read, eqn.invars)))
+            known.update(zip(eqn.outvars, found, strict=True))
+        return tuple(map(read, jaxpr.outvars))
+
+    def equation(self, eqn: JaxprEqn, given: _Values) -> _Values:
+        bodies = list(jaxprs_in_params(eqn.params))
+        if eqn.primitive is primitives.device_put_p:  # It moves each array by itself.
+            return given
+        if eqn.primitive is primitives.cond_p:
+            branches = [self.results(body, given[1:]) for body in bodies]
+            return tuple(map(_sum, zip(*branches, strict=True)))
+        if eqn.primitive is primitives.scan_p:
+            (body,) = bodies
+            scanned = sum(map(_differ_in_rank, eqn.invars, body.invars))
+            count = len(body.outvars) - sum(map(_differ_in_rank, eqn.outvars, body.outvars))
+            return self.loop(body, *parts(given, len(given) - count - scanned, count))
+        if eqn.primitive is primitives.while_p:
+            test, body = (eqn.params[name].jaxpr for name in ("cond_jaxpr", "body_jaxpr"))
+            count = len(eqn.outvars)
+            own, constants, carries = parts(
+                given, len(test.invars) - count, len(body.invars) - count
+            )
+            carries = self.loop(body, constants, carries, ())
+            self.results(test, own + carries)
+            return carries
+        if len(bodies) == 1 and _is_called_once(eqn, bodies[0]):
+            return self.results(bodies[0], given)
+        return (self.operation(eqn, given),) * len(eqn.outvars)
+
+    def loop(self, body: Jaxpr, constants: _Values, carries: _Values, xs: _Values) -> _Values:
+        """The body's results, after any number of rounds."""
+        while True:
+            found, ys = parts(self.results(body, constants + carries + xs), len(carries))
+            before, carries = carries, tuple(map(operator.or_, carries, found))
+            if carries == before:
+                return carries + ys
+
+    def operation(self, eqn: JaxprEqn, given: _Values) -> _Terms:
+        """The terms of all results of an equation that holds no code for us to follow."""
+        moving = tuple(_Terms.LINEAR in each for each in given)
+        ours = eqn.primitive in (call_p, jvp_p)
+        if any(moving):
+            if not (ours or self.transposes(eqn, moving)):
+                raise _NotLinear
+            linear = moving
+        elif eqn.primitive is primitives.convert_element_type_p:
+            return given[0]
+        else:  # What is linear in zeros is zero.
+            pairs = zip(given, _may_be_terms(eqn), strict=True)
+            linear = tuple(terms == _ZERO and may for terms, may in pairs)
+            if not (any(linear) and (ours or self.transposes(eqn, linear))):
+                return _Terms.OFFSET
+        # If it is linear in a further operand as well, that one is a term and not a factor.
+        added = (
+            terms
+            for index, (terms, may) in enumerate(zip(given, _may_be_terms(eqn), strict=True))
+            if terms == _Terms.OFFSET and may and not ours
+            if self.transposes(eqn, (*linear[:index], True, *linear[index + 1 :]))
+        )
+        return _sum([*only(linear, given), *added])
 
 
-def _is_stacked(outside: Var | Literal, inside: Var | Literal) -> bool:
+def _of_constant(value: object) -> _Terms:
+    """One that is on a device is not fetched."""
+    on_host = isinstance(value, np.ndarray | np.generic | int | float | complex)
+    return _ZERO if on_host and not np.any(value) else _Terms.OFFSET
+
+
+def _sum(values: Iterable[_Terms]) -> _Terms:
+    return functools.reduce(operator.or_, values, _ZERO)
+
+
+def _may_be_terms(eqn: JaxprEqn) -> Mask:
+    """Which operands are numbers of the results' kind, and not indices or predicates."""
+
+    def has(kind: type, atom: Var | Literal) -> bool:
+        return jnp.issubdtype(getattr(atom.aval, "dtype", bool), kind)
+
+    kind = jnp.inexact if any(has(jnp.inexact, each) for each in eqn.outvars) else jnp.integer
+    gives = any(has(kind, each) for each in eqn.outvars)
+    return tuple(gives and has(kind, each) for each in eqn.invars)
+
+
+def _is_called_once(eqn: JaxprEqn, body: Jaxpr) -> bool:
+    """Whether the equation is a call. A reduction or a scatter runs its body on many scalars."""
+    outside, inside = [*eqn.invars, *eqn.outvars], [*body.invars, *body.outvars]
+    alike = len(eqn.invars) == len(body.invars) and len(outside) == len(inside)
+    return alike and not any(map(_differ_in_rank, outside, inside))
+
+
+def _differ_in_rank(outside: Var | Literal, inside: Var | Literal) -> bool:
     return getattr(outside.aval, "ndim", 0) != getattr(inside.aval, "ndim", 0)
 
 
 def _transposes(eqn: JaxprEqn, linear: Mask) -> bool:
+    if eqn.primitive is primitives.scatter_p and any(x.eqns for x in jaxprs_in_params(eqn.params)):
+        return False  # JAX would transpose `.at[].apply` as if it were `.at[].set`.
+
     def transposed(*operands: Array) -> object:
         def apply(*moving: Array) -> object:
             return rules.apply_equation(eqn, *replaced(operands, linear, moving))

@@ -1,0 +1,79 @@
+"""Which bwd rules are taken to be linear, so that the kernels in them need no rule."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxsplice as js
+from jaxsplice._autodiff.looks_linear import looks_linear
+
+X, G, DG = np.float32([[0.5, -1, 2], [1, -2, 3], [0.3, 0.7, -1.1]])
+
+
+def _thrice(step, *carry):
+    counted = lax.while_loop(lambda c: c[0] < 3, lambda c: (c[0] + 1, step(*c[1])), (0, carry))
+    return counted[1][0]
+
+
+LINEAR = {
+    "beside a factor from a call": lambda g, x: jnp.multiply(*jax.jit(lambda: (g + g, x * x))()),
+    "beside a factor from a scan": lambda g, x: jnp.multiply(
+        *lax.scan(lambda c, _: ((2 * c[0], jnp.sin(c[1])), None), (g, x), length=2)[0]
+    ),
+    "beside a factor from a cond": lambda g, x: jnp.multiply(
+        *lax.cond(x[0] > 0, lambda: (g, x), lambda: (0 * x, -x))
+    ),
+    "in a while_loop": lambda g, x: _thrice(lambda a, b: (a * b + g, b + 1), g, x),
+    "among zeros": lambda g, x: sum([jnp.where(x > 0, g, 0), jnp.pad(g[1:], (0, 1))]),
+    "added to zeros": lambda g, x: jnp.zeros(3).at[jnp.array([0, 0, 2])].add(g),
+    "a pullback": lambda g, x: jax.vjp(lambda x: jnp.sort(x) * x.max(), x)[1](g)[0],
+}
+WITH_OFFSET = {
+    "decay": lambda g, x: g + x / 10,
+    "where": lambda g, x: jnp.where(x > 0, g, x),
+    "set": lambda g, x: g.at[0].set(1),
+    "scan": lambda g, x: lax.scan(lambda c, _: (c + g, None), x, length=2)[0],
+    "cond": lambda g, x: lax.cond(x[0] > 1, lambda: g, lambda: x),
+}
+NOT_LINEAR = {
+    "at.max": lambda g, x: g.at[1].max(0),
+    "at.apply": lambda g, x: g.at[1].apply(jnp.sin),
+    "reduce": lambda g, x: x * lax.reduce(g, 1.0, lambda a, b: a * b, (0,)),
+    "in a later round": lambda g, x: _thrice(lambda a, b, c: (jnp.tanh(b), c, c), x, x, g),
+    "a power by a loop": lambda g, x: _thrice(lambda a: (a * g,), x),
+}
+
+
+def _pushed(bwd):
+    """The derivative of a pullback in its cotangent, which first passes a kernel with no rule."""
+    twice, back = (js.host(f"{name}(x: f32[n]) -> f32[n]")(lambda x: 2 * x) for name in ("f", "b"))
+    twice.defvjp(lambda x: (twice(x), x), lambda x, g: (bwd(back(g), x),))
+    return jax.jit(lambda x: jax.jvp(jax.vjp(twice, x)[1], (G,), (DG,))[1][0])(X)
+
+
+@pytest.mark.parametrize("name", LINEAR)
+def test_a_linear_rule_needs_no_other(name):
+    expected = jax.jit(lambda x: jax.jvp(lambda g: LINEAR[name](2 * g, x), (G,), (DG,))[1])(X)
+    np.testing.assert_allclose(_pushed(LINEAR[name]), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("name", NOT_LINEAR)
+def test_any_other_rule_needs_one_for_its_kernel(name):
+    with pytest.raises(js.Error, match="b is differentiated with respect to 'x'"):
+        _pushed(NOT_LINEAR[name])
+
+
+@pytest.mark.parametrize("name", LINEAR | WITH_OFFSET)
+def test_an_offset_is_noticed(name):
+    jaxpr = jax.make_jaxpr((LINEAR | WITH_OFFSET)[name])(G, X).jaxpr
+    assert looks_linear(jaxpr, jaxpr.invars[:1])
+    assert looks_linear(jaxpr, jaxpr.invars[:1], strictly=True) == (name in LINEAR)
+
+
+def test_a_kernel_that_is_given_a_zero_cotangent_adds_no_offset():
+    both = js.host("both(x: f32) -> (f32, f32)")(lambda x: (2 * x, 3 * x))
+    scale = js.host("scale(a: f32, g: f32) -> f32")(np.multiply)
+    both.defvjp(lambda x: (both(x), None), lambda _, g: (scale(2.0, g[0]) + scale(3.0, g[1]),))
+    assert jax.jacfwd(jax.vjp(lambda x: both(x)[0], 1.0)[1])(1.0) == (2,)
