@@ -100,6 +100,27 @@ def test_symbolic_sizes_on_a_mesh_for_an_op_that_throws():
     assert total(x) == 3
 
 
+@pytest.mark.several_devices(2)
+def test_an_op_that_throws_in_a_shard_map_beside_symbolic_sizes():
+    source = 'void half(float x, float& y) { if (x < 0) throw "negative"; y = x / 2; }'
+    lib, mesh = js.native(source, "half(x: f32) -> f32"), make_mesh(x=2)
+    x = put(mesh, np.arange(4, dtype=np.float32), "x")
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b"), x.dtype, sharding=x.sharding)
+
+    def exported(body):
+        mapped = jax.shard_map(body, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+        return _export(lambda a, x: mapped(a, x).sum(), like, x)
+
+    total = exported(lambda a, x: lib.half(x) + a.sum()).call
+    with pytest.raises(Exception, match="negative"):
+        float(total(x, x - 1))
+    assert total(x, x) == 15
+
+    # Before JAX 0.12, sharing a failure in this loop would crash jaxlib.
+    loop = exported(lambda a, x: jax.lax.while_loop(lambda x: x.max() * a.sum() > 5, lib.half, x))
+    assert loop.call(x, x) == js.relink(loop, lib).call(x, x) == 2.25
+
+
 def test_several_platforms():
     op = subject("native batch, reference")
     exported = _export(op, random(3, 2), random(2), platforms=["cuda", "cpu"])

@@ -51,6 +51,29 @@ def test_the_older_partitioner_refuses_it():
     assert run_python(PROGRAM, env=env).split() == ["refused"] * 8
 
 
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="the older partitioner is gone")
+def test_the_older_partitioner_runs_ordered_calls_and_refuses_an_op_under_some_axes():
+    run_python(
+        """
+        import pytest
+        from sharding import failing
+        from sharding.meshes import make_mesh, put
+
+        failing.check(pure=False, names=["tap", "method in a loop"])
+        mesh, seen = make_mesh(x=2, y=2), []
+        x = put(mesh, failing.GOOD, "x")
+        jax.jit(lambda x: js.tap(lambda x: seen.append(x.tolist()), x))(x)
+        jax.jit(failing.on_shards(lambda x: js.tap(seen.append, "shard") or x, mesh))(x)
+        js.sync()
+        assert seen == [x.tolist(), *["shard"] * 4]
+        with pytest.raises(js.Error, match="half is in a shard_map .* Leave out axis_names="):
+            jax.jit(failing.on_shards(failing.op, mesh, axis_names={"x"}))(x)
+        assert jax.jit(failing.on_shards(failing.op, mesh))(x) == x.sum() / 2
+        """,
+        env={"JAX_NUM_CPU_DEVICES": "4", "JAX_USE_SHARDY_PARTITIONER": "0"},
+    )
+
+
 @pytest.mark.parametrize("sizes", [(4, 1), (1, 4), (2, 1, 2)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_tap_beside_a_mesh_with_an_axis_of_size_one(kind, sizes):

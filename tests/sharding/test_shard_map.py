@@ -166,3 +166,18 @@ def test_zeros_have_the_types_of_what_they_stand_for(rule, how):
             return jax.jit(lambda a, x: jax.jvp(lambda x: gradient(x, a), (x,), (a,)))(a, x)
 
     assert_close(derivatives(_pair_with(rule)), derivatives(_pair))
+
+
+def test_an_unreduced_argument_must_first_be_summed():
+    square, mesh = js.host("square(x: f32) -> f32")(np.square), make_mesh("explicit", x=2)
+    x = put(mesh, np.arange(1, mesh.size + 1, dtype=np.float32), "x")
+
+    def of_terms(function):
+        def body(x):
+            return function(jax.lax.pcast(x, "x", to="unreduced"))
+
+        return jax.jit(jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P()))(x)
+
+    with pytest.raises(js.SignatureError, match=r"square: .*jax\.lax\.psum\(x, \('x',\)\)"):
+        of_terms(square)
+    assert_close(of_terms(lambda x: square(jax.lax.psum(x, ("x",)))), np.sum(x.tolist())[None] ** 2)

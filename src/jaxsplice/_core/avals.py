@@ -28,6 +28,8 @@ def align(title: str, levels: Sequence[Levels], operands: Sequence[Array]) -> Se
     """
     avals = list(map(jax.typeof, operands))
     mesh = mesh_of(avals)
+    if mesh.manual_axes:
+        _refuse_partial_sums(title, avals)
     if mesh.explicit_axes:
         sharded = _level_axes(title, levels, avals)
         operands = [
@@ -35,6 +37,16 @@ def align(title: str, levels: Sequence[Levels], operands: Sequence[Array]) -> Se
             for operand, aval, own in zip(operands, avals, levels, strict=True)
         ]
     return meshes.vary_together(*operands)
+
+
+def _refuse_partial_sums(title: str, avals: Sequence[ShapedArray]) -> None:
+    """Each device would apply the function to its own term, and JAX take that for the whole."""
+    for aval in avals:
+        if names := tuple(sorted(aval.manual_axis_type.unreduced)):
+            raise SignatureError(
+                f"{title}: an argument is unreduced over {names}, so each device has only a term of"
+                f" it. Sum it first, with jax.lax.psum(x, {names})"
+            )
 
 
 def check_core_axes(

@@ -43,6 +43,9 @@ _TOKEN: AbstractToken = ORDER.find("jax._src.core:abstract_token")
 ORDER.expect(f"{_MLIR}:TokenSet", "get", "update_tokens")
 ORDER.expect(f"{_MLIR}:ModuleContext", "module", "symbol_table", "host_callbacks")
 
+FILLS_SIZES_IN_SHARD_MAP = jax.__version_info__ >= (0, 12)
+"""Otherwise jaxlib fails on a call of symbolic size there, and crashes if a cond is near it."""
+
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")  # Attributes of a program's arguments.
 
 # JAX drops what a custom_partitioning's code keeps alive, before XLA has loaded that code.
@@ -85,9 +88,9 @@ class Context:
         return bool(self._program.lowering_parameters.for_export)
 
     @property
-    def takes_cond_in_shard_map(self) -> bool:
-        """Before 0.12, jaxlib crashes on one as it fills in a program's symbolic sizes."""
-        return jax.__version_info__ >= (0, 12) or not self._program.shape_poly_state.dim_vars
+    def takes_symbolic_shard_map(self) -> bool:
+        """Whether a shard_map of ours may hold whatever sizes the program has."""
+        return FILLS_SIZES_IN_SHARD_MAP or not self._program.shape_poly_state.dim_vars
 
     @property
     def is_only_for_cpu(self) -> bool:

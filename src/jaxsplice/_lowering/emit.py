@@ -157,6 +157,11 @@ def emit(
     """Emits a kernel's call. On several devices an ordered one runs once, and a pure one on each
     shard of `batch`. If it fails on any device, it fails on all.
     """
+    if 1 < context.automatic_devices < context.total_devices and not partitioner.is_shardy():
+        raise Error(
+            f"{call.title} is in a shard_map that leaves some axes automatic, where XLA's older"
+            " partitioner aborts on it. Leave out axis_names=, or set jax_use_shardy_partitioner"
+        )
     # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
     if target.registration is not None:
         context.keep_alive(target.registration)
@@ -186,7 +191,8 @@ def emit(
 
 
 def _can_share_failure(context: mlir.Context, call: CustomCall) -> bool:
-    if not context.takes_cond_in_shard_map:  # Sharing adds one, unless XLA is to split the call.
+    if context.automatic_devices == 1:
+        return True
+    if not context.takes_symbolic_shard_map:  # Sharing adds one, unless XLA is to split the call.
         return context.shard_map_mesh is None and per_shard.is_splittable(context)
-    # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
-    return call.ordered or context.automatic_devices == 1 or partitioner.is_available()
+    return call.ordered or partitioner.is_available()

@@ -3,8 +3,17 @@
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
+from jaxsplice._jax import partitioner
 from jaxsplice._jax.mlir import HostCallbacks
-from jaxsplice._lowering import closed_over, cuda, empty, stored, together, unit_axes
+from jaxsplice._lowering import (
+    closed_over,
+    cuda,
+    empty,
+    stored,
+    together,
+    unit_axes,
+    without_shardy,
+)
 from jaxsplice._lowering.modules import Module, annotation, has_side_effect
 
 # XLA compiles the computations of these into its own loops, and aborts if one has a custom call.
@@ -59,3 +68,5 @@ def finish(
     together.share_failures(module, patient, shards, functions or [])
     if ordered_on_shards:
         unit_axes.hide(module)
+    if not partitioner.is_shardy():
+        without_shardy.mark_ordered_calls(Module(lowered))

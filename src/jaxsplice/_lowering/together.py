@@ -17,7 +17,15 @@ from jax.extend.mlir.dialects import stablehlo as hlo
 from jaxsplice._core.masks import inverted, only, replaced
 from jaxsplice._jax import mlir
 from jaxsplice._kernels import handlers
-from jaxsplice._lowering import callbacks, modules, per_shard, reports, scopes, stored
+from jaxsplice._lowering import (
+    callbacks,
+    modules,
+    per_shard,
+    reports,
+    scopes,
+    stored,
+    without_shardy,
+)
 from jaxsplice._lowering.modules import (
     CALLS,
     LOOP,
@@ -58,15 +66,16 @@ def share_failures(
     if not found:
         found = _without_shardy(module, list(around))
     for outermost, scope in [pair for pair in found if pair[0] not in nested and pair[1].sizes]:
-        editor.together(blocks_of(outermost)[0], scope)
+        (body,) = blocks_of(outermost)
+        if mlir.FILLS_SIZES_IN_SHARD_MAP or not editor.fails_with_symbolic_size(body):
+            editor.together(body, scope)
 
 
 def _without_shardy(
     module: Module, around: Sequence[ir.Operation]
 ) -> list[tuple[ir.Operation, Scope]]:
-    """For XLA's older partitioner a shard_map is a function. Only full ones have marked calls."""
-    functions = [each for each in around if each.name == "func.func"]
-    bodies = [each for each in functions if "shmap_body" in str(each.attributes["sym_name"])]
+    """The shard_maps of XLA's older partitioner. Only full ones have calls."""
+    bodies = without_shardy.shard_maps_among(around)
     if not bodies:
         return []
     devices = ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
@@ -83,6 +92,11 @@ def _is_call(operation: ir.Operation) -> bool:
     return stored.calls_kernel(operation) or callbacks.is_callback(operation)
 
 
+def _has_symbolic_size(operation: ir.Operation) -> bool:
+    types = (each.type for each in (*operation.operands, *operation.results))
+    return any(isinstance(x, ir.RankedTensorType) and not x.has_static_shape for x in types)
+
+
 class _Editor:
     def __init__(self, module: Module, patient: bool, functions: mlir.HostCallbacks) -> None:
         self.module, self.patient, self.functions = module, patient, functions
@@ -94,6 +108,11 @@ class _Editor:
 
     def can_fail(self, operation: ir.Operation) -> bool:
         return any(map(_fails, self.contents(operation)))
+
+    def fails_with_symbolic_size(self, block: ir.Block) -> bool:
+        """Whether a call that can fail, or anything that holds one, has an array of such a size."""
+        failing = filter(self.can_fail, operations_of(block))
+        return any(_has_symbolic_size(inner) for each in failing for inner in self.contents(each))
 
     def together(self, block: ir.Block, scope: Scope) -> None:
         """Edits a block that every device runs."""
