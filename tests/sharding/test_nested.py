@@ -52,7 +52,7 @@ def test_the_older_partitioner_refuses_it():
 
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="the older partitioner is gone")
-def test_the_older_partitioner_runs_ordered_calls_and_refuses_an_op_under_some_axes():
+def test_the_older_partitioner_runs_ordered_calls_and_refuses_what_it_aborts_on():
     run_python(
         """
         import pytest
@@ -69,6 +69,11 @@ def test_the_older_partitioner_runs_ordered_calls_and_refuses_an_op_under_some_a
         with pytest.raises(js.Error, match="half is in a shard_map .* Leave out axis_names="):
             jax.jit(failing.on_shards(failing.op, mesh, axis_names={"x"}))(x)
         assert jax.jit(failing.on_shards(failing.op, mesh))(x) == x.sum() / 2
+
+        empty = put(make_mesh("explicit", x=4), np.ones((4, 0), np.float32), "x")
+        for call in (failing.Halver().half, lambda x: js.tap(print, through=x)):
+            with pytest.raises(js.Error, match="has an empty array .* jax_use_shardy_partitioner"):
+                jax.jit(call)(empty)
         """,
         env={"JAX_NUM_CPU_DEVICES": "4", "JAX_USE_SHARDY_PARTITIONER": "0"},
     )

@@ -19,7 +19,17 @@ from jaxsplice._errors import Error
 from jaxsplice._jax import mlir, partitioner
 from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Target
-from jaxsplice._lowering import closed_over, cuda, finish, folded, once, per_shard, reports, stored
+from jaxsplice._lowering import (
+    closed_over,
+    cuda,
+    finish,
+    folded,
+    once,
+    per_shard,
+    reports,
+    stored,
+    without_shardy,
+)
 from jaxsplice._lowering.custom_call import CustomCall
 
 # A call whose platform is known, and whose operands are laid out. It exists only while lowering.
@@ -157,11 +167,7 @@ def emit(
     """Emits a kernel's call. On several devices an ordered one runs once, and a pure one on each
     shard of `batch`. If it fails on any device, it fails on all.
     """
-    if 1 < context.automatic_devices < context.total_devices and not partitioner.is_shardy():
-        raise Error(
-            f"{call.title} is in a shard_map that leaves some axes automatic, where XLA's older"
-            " partitioner aborts on it. Leave out axis_names=, or set jax_use_shardy_partitioner"
-        )
+    without_shardy.refuse_aborts(context, call.title, call.ordered)
     # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
     if target.registration is not None:
         context.keep_alive(target.registration)

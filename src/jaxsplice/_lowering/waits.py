@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from jaxsplice._jax import mlir
 from jaxsplice._kernels import handlers
-from jaxsplice._lowering import per_shard
+from jaxsplice._lowering import per_shard, without_shardy
 from jaxsplice._lowering.custom_call import CustomCall
 
 Typed = tuple[ir.Value, ShapedArray]
@@ -26,6 +26,7 @@ def mark_type(rank: int = 0) -> ShapedArray:
 
 def mark_after(context: mlir.Context, title: str, arrays: Sequence[Typed]) -> ir.Value:
     """A mark that is ready once every shard of these arrays is."""
+    without_shardy.refuse_aborts(context, title, ordered=True)
     mark = mlir.constant(np.zeros(1, np.uint8))
     for value, aval in arrays:
         mark = _reshaped(_fence(context, title, mark, value, aval, gives_array=False), 0)
