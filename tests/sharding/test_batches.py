@@ -235,3 +235,14 @@ def test_wide_types_and_static_text(x64):
     np.testing.assert_array_equal(y, x.conj())
     np.testing.assert_array_equal(n, len(label) << 40)
     assert collectives == {"all-reduce"}  # Of its status.
+
+
+def test_the_advice_to_gather_a_core_axis_works_with_no_mesh_set():
+    total, mesh = js.host("total(x: f32[n]) -> f32")(np.sum), make_mesh("explicit", x=2)
+    x = put(mesh, random(3, 4), None, "x")
+    with pytest.raises(js.SignatureError) as error:
+        total(x)
+    _, advice = str(error.value).split("gather it with ")
+    for call in (lambda f: f), jax.jit:
+        found = call(lambda x: total(eval(advice, {"jax": jax, "mesh": mesh, "x": x})))(x)
+        assert_close(found, random(3, 4).sum(1))

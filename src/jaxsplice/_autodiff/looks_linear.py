@@ -125,8 +125,9 @@ class _Reader:
 
 def _of_constant(value: object) -> _Terms:
     """One that is on a device is not fetched."""
-    on_host = isinstance(value, np.ndarray | np.generic | int | float | complex)
-    return _ZERO if on_host and not np.any(value) else _Terms.OFFSET
+    if isinstance(value, np.ndarray | np.generic | int | float | complex) and not np.any(value):
+        return _ZERO
+    return _Terms.OFFSET
 
 
 def _sum(values: Iterable[_Terms]) -> _Terms:

@@ -57,11 +57,13 @@ def check_core_axes(
         batch, core = parts(_spec(jax.typeof(argument)), sum(own))
         name = next((name for name in core if name is not None), None)
         if name is not None:
-            cure = ", ".join(map(repr, (*batch, *[None] * declared.rank)))
+            cure = f"jax.P({', '.join(map(repr, (*batch, *[None] * declared.rank)))})"
+            if jax.sharding.get_abstract_mesh().empty:  # JAX then takes no spec by itself.
+                cure = f"jax.NamedSharding(mesh, {cure})"
             raise SignatureError(
                 f"{signature.title}: a core axis of '{declared.name}' is sharded over {name!r}, but"
                 f" the function needs each item whole ({declared}). Shard only batch axes, or"
-                f" gather it with jax.sharding.reshard({declared.name}, jax.P({cure}))"
+                f" gather it with jax.sharding.reshard({declared.name}, {cure})"
             )
 
 
