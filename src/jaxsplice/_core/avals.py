@@ -28,6 +28,8 @@ def align(title: str, levels: Sequence[Levels], operands: Sequence[Array]) -> Se
     """
     avals = list(map(jax.typeof, operands))
     mesh = mesh_of(avals)
+    if mesh.manual_axes:
+        _refuse_partial_sums(title, avals)
     if mesh.explicit_axes:
         sharded = _level_axes(title, levels, avals)
         operands = [
@@ -35,6 +37,16 @@ def align(title: str, levels: Sequence[Levels], operands: Sequence[Array]) -> Se
             for operand, aval, own in zip(operands, avals, levels, strict=True)
         ]
     return meshes.vary_together(*operands)
+
+
+def _refuse_partial_sums(title: str, avals: Sequence[ShapedArray]) -> None:
+    """Each device would apply the function to its own term, and JAX take that for the whole."""
+    for aval in avals:
+        if names := tuple(sorted(aval.manual_axis_type.unreduced)):
+            raise SignatureError(
+                f"{title}: an argument is unreduced over {names}, so each device has only a term of"
+                f" it. Sum it first, with jax.lax.psum(x, {names})"
+            )
 
 
 def check_core_axes(
@@ -45,11 +57,13 @@ def check_core_axes(
         batch, core = parts(_spec(jax.typeof(argument)), sum(own))
         name = next((name for name in core if name is not None), None)
         if name is not None:
-            cure = ", ".join(map(repr, (*batch, *[None] * declared.rank)))
+            cure = f"jax.P({', '.join(map(repr, (*batch, *[None] * declared.rank)))})"
+            if jax.sharding.get_abstract_mesh().empty:  # JAX then takes no spec by itself.
+                cure = f"jax.NamedSharding(mesh, {cure})"
             raise SignatureError(
                 f"{signature.title}: a core axis of '{declared.name}' is sharded over {name!r}, but"
                 f" the function needs each item whole ({declared}). Shard only batch axes, or"
-                f" gather it with jax.sharding.reshard({declared.name}, jax.P({cure}))"
+                f" gather it with jax.sharding.reshard({declared.name}, {cure})"
             )
 
 

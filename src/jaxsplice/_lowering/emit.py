@@ -19,7 +19,17 @@ from jaxsplice._errors import Error
 from jaxsplice._jax import mlir, partitioner
 from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Target
-from jaxsplice._lowering import closed_over, cuda, finish, folded, once, per_shard, reports, stored
+from jaxsplice._lowering import (
+    closed_over,
+    cuda,
+    finish,
+    folded,
+    once,
+    per_shard,
+    reports,
+    stored,
+    without_shardy,
+)
 from jaxsplice._lowering.custom_call import CustomCall
 
 # A call whose platform is known, and whose operands are laid out. It exists only while lowering.
@@ -157,6 +167,7 @@ def emit(
     """Emits a kernel's call. On several devices an ordered one runs once, and a pure one on each
     shard of `batch`. If it fails on any device, it fails on all.
     """
+    without_shardy.refuse_aborts(context, call.title, call.ordered)
     # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
     if target.registration is not None:
         context.keep_alive(target.registration)
@@ -186,7 +197,8 @@ def emit(
 
 
 def _can_share_failure(context: mlir.Context, call: CustomCall) -> bool:
-    if not context.takes_cond_in_shard_map:  # Sharing adds one, unless XLA is to split the call.
+    if context.automatic_devices == 1:
+        return True
+    if not context.takes_symbolic_shard_map:  # Sharing adds one, unless XLA is to split the call.
         return context.shard_map_mesh is None and per_shard.is_splittable(context)
-    # XLA's older partitioner does not say which devices a shard_map over some axes leaves to it.
-    return call.ordered or context.automatic_devices == 1 or partitioner.is_available()
+    return call.ordered or partitioner.is_available()

@@ -3,8 +3,17 @@
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
+from jaxsplice._jax import partitioner
 from jaxsplice._jax.mlir import HostCallbacks
-from jaxsplice._lowering import closed_over, cuda, empty, stored, together, unit_axes
+from jaxsplice._lowering import (
+    closed_over,
+    cuda,
+    empty,
+    stored,
+    together,
+    unit_axes,
+    without_shardy,
+)
 from jaxsplice._lowering.modules import Module, annotation, has_side_effect
 
 # XLA compiles the computations of these into its own loops, and aborts if one has a custom call.
@@ -53,10 +62,11 @@ def finish(
                 " distinct indices, and reduce with lax.scan or lax.associative_scan"
             )
     ordered_on_shards = bool(module.shard_maps) and any(map(has_side_effect, calls))
-    for shard_map in module.shard_maps:
-        empty.mend(module, shard_map)
+    empty.mend(module)
     if not only_for_cpu:
         cuda.inform_launchers(module, outermost)
     together.share_failures(module, patient, shards, functions or [])
     if ordered_on_shards:
         unit_axes.hide(module)
+    if not partitioner.is_shardy():
+        without_shardy.mark_ordered_calls(Module(lowered))
