@@ -59,10 +59,10 @@ def test_a_linear_rule_needs_no_other(name):
     np.testing.assert_allclose(_pushed(LINEAR[name]), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", NOT_LINEAR)
+@pytest.mark.parametrize("name", NOT_LINEAR | WITH_OFFSET)
 def test_any_other_rule_needs_one_for_its_kernel(name):
     with pytest.raises(js.Error, match="b is differentiated with respect to 'x'"):
-        _pushed(NOT_LINEAR[name])
+        _pushed((NOT_LINEAR | WITH_OFFSET)[name])
 
 
 @pytest.mark.parametrize("name", LINEAR | WITH_OFFSET)

@@ -287,7 +287,7 @@ class Pullback(Function):
             return False
         _, inputs = parts(self.traced.invars, len(self.linear.residuals))
         lacking = any(map(lacks_rule, functions_fed_by(self.traced, inputs)))
-        return lacking and looks_linear(self.traced, inputs)
+        return lacking and looks_linear(self.traced, inputs, strictly=True)
 
     def is_exact_in_reverse_alone(self, perturbed: Mask) -> bool:
         """Whether the cotangents pass through an op whose only rule is a VJP, which may clip."""
