@@ -121,6 +121,20 @@ def test_an_op_that_throws_in_a_shard_map_beside_symbolic_sizes():
     assert loop.call(x, x) == js.relink(loop, lib).call(x, x) == 2.25
 
 
+@pytest.mark.several_devices(2)
+def test_relinking_an_op_of_symbolic_size_in_a_shard_map():
+    source = 'void half(float x, float& y) { if (x < 0) throw "negative"; y = x / 2; }'
+    lib, mesh = js.native(source, "half(x: f32) -> f32"), make_mesh(x=2)
+    x = put(mesh, np.arange(4, dtype=np.float32), "x")
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * b"), x.dtype, sharding=x.sharding)
+    mapped = jax.shard_map(lib.half, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P("x"))
+    if jax.__version_info__ < (0, 12):
+        with pytest.raises(js.SignatureError, match="half with a symbolic size inside shard_map"):
+            js.relink(_export(mapped, like), lib)
+        like = x
+    assert js.relink(_export(mapped, like), lib).call(x).tolist() == [0, 0.5, 1, 1.5]
+
+
 def test_several_platforms():
     op = subject("native batch, reference")
     exported = _export(op, random(3, 2), random(2), platforms=["cuda", "cpu"])

@@ -181,3 +181,25 @@ def test_an_unreduced_argument_must_first_be_summed():
     with pytest.raises(js.SignatureError, match=r"square: .*jax\.lax\.psum\(x, \('x',\)\)"):
         of_terms(square)
     assert_close(of_terms(lambda x: square(jax.lax.psum(x, ("x",)))), np.sum(x.tolist())[None] ** 2)
+
+
+def test_a_tap_gets_an_unreduced_array_or_says_to_sum_it():
+    mesh, seen = make_mesh("explicit", x=2), []
+    x = put(mesh, np.arange(2 * mesh.size, dtype=np.float32), "x")
+
+    def tap(prepare):
+        def f(x):
+            total = jnp.einsum("i,i", x, x, out_sharding=P(unreduced={"x"}))
+            js.tap(seen.append, prepare(total))
+
+        with jax.set_mesh(mesh):
+            js.jit(f)(x)
+        js.sync()
+
+    if jax.__version_info__ < (0, 12):
+        tap(lambda total: total)
+    else:
+        with pytest.raises(js.SignatureError, match=r"tap\(append\): .*sum it first"):
+            tap(lambda total: total)
+    tap(lambda total: jax.reshard(total, P()))
+    assert set(map(float, seen)) == {np.square(x.tolist()).sum()}

@@ -75,6 +75,20 @@ def test_a_custom_vjp_that_only_taps_keeps_its_place_in_a_second_derivative():
     assert seen == [1, 0]
 
 
+def test_a_checkpoint_of_a_scan_with_a_tap_and_a_reference(jit):
+    options = {"grad": False} if jax.__version_info__ >= (0, 12, 2) else {}
+    factor, seen = jax.new_ref(jnp.float32(1), **options), []
+
+    def step(x, _):
+        js.tap(seen.append, x)
+        factor[...] += 1
+        return x * factor[...], None
+
+    assert jit(jax.grad(jax.checkpoint(lambda x: lax.scan(step, x, length=3)[0])))(1.0) == 24
+    js.sync()
+    assert (seen, factor[...]) == ([1, 2, 6], 4)
+
+
 def with_a_callback(f):
     return lambda *args: (jax.debug.callback(lambda: None), f(*args))[1]
 

@@ -124,10 +124,15 @@ def _patch_checkpoint(
 
 
 def _split_scan(policy: Policy, unknown: Sequence[bool], eqn: JaxprEqn) -> object:
-    """Moves the checkpoint from around the scan to its body, which redoes no ordered call."""
+    """Moves the checkpoint from around the scan to its body, which redoes no ordered call.
+
+    A body that has a reference redoes nothing, since the two passes could not share one.
+    """
     body = eqn.params["jaxpr"]
     with eqn.ctx.manager:
-        step = jax.checkpoint(lambda *xs: jaxpr_as_fun(body)(*xs), policy=policy)
+        step = jaxpr_as_fun(body)
+        if not any(isinstance(each, jax.ref.AbstractRef) for each in body.in_avals):
+            step = jax.checkpoint(lambda *xs: jaxpr_as_fun(body)(*xs), policy=policy)
         params = {**eqn.params, "jaxpr": jax.make_jaxpr(step)(*body.in_avals)}
         scan = rules.trace_like(eqn, lambda *xs: scan_p.bind(*xs, **params))
         first, second, late, types = _split_jaxpr(scan, list(unknown), False)

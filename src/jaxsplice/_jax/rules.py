@@ -45,6 +45,10 @@ _call_p = Feature("").find("jax._src.core:eval_jaxpr_p")
 if _call_p not in checkpoint_rules:
     _call_p = CHECKPOINT.find("jax._src.core:closed_call_p")
 
+# A jaxpr's effects on references name its own variables, and an equation's name its operands.
+_by_position = CHECKPOINT.find("jax._src.core:positional_effects")
+_on_operands = CHECKPOINT.find("jax._src.core:resolve_input_effects")
+
 _constants_as_arguments = ORDER.find(f"{_PARTIAL_EVAL}:convert_constvars_jaxpr")
 _drop_dead_code = ORDER.find(f"{_PARTIAL_EVAL}:dce_jaxpr")
 
@@ -194,7 +198,7 @@ def call_eqn(
         outvars=list(outputs),
         primitive=_call_p,
         params={"call_jaxpr": jaxpr},
-        effects=jaxpr.effects,
+        effects=_on_operands(_by_position(jaxpr), inputs),
     )
 
 

@@ -14,7 +14,7 @@ from jax.extend.mlir import ir
 
 from jaxsplice import _runtime
 from jaxsplice._core.masks import parts
-from jaxsplice._errors import Error
+from jaxsplice._errors import Error, SignatureError
 from jaxsplice._jax import dispatch, effects, mlir, rehearsals, rules
 from jaxsplice._kernels import cuda, python
 from jaxsplice._kernels.kernel import Access, Target
@@ -90,6 +90,12 @@ def _on_host(array: Array) -> np.ndarray:
 def _abstract_eval(
     *operands: ShapedArray, tap: Tap
 ) -> tuple[Sequence[ShapedArray], frozenset[Effect]]:
+    for each in operands:
+        if getattr(each, "is_high", False):  # As an unreduced array is, from JAX 0.12.
+            raise SignatureError(
+                f"{tap.title}: JAX cannot pass a value of type {each} to the host. If it is"
+                " unreduced, sum it first: with jax.reshard, or inside shard_map with jax.lax.psum"
+            )
     return tap.split_operands(operands).through, tap.effects
 
 

@@ -76,7 +76,9 @@ def _relink(exported: Exported, kernels: Kernels, must_match: bool) -> Exported:
         chosen = _libraries_to_replace([c for each in calls for c in each], kernels, must_match)
         rewritten = []
         for program, module, found in zip(programs, modules, calls, strict=True):
-            _bind(program, [call for call in found if call.library_key in chosen], kernels)
+            own = [call for call in found if call.library_key in chosen]
+            symbolic.refuse_in_shard_map(module, own)
+            _bind(program, own, kernels)
             with ir.Location.unknown():
                 finish(module, patient="cpu" in program.platforms)
             rewritten.append(mlir.serialize_portable_artifact(module, _version_of(program), True))

@@ -9,7 +9,7 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 from jax.export import Exported
@@ -17,6 +17,9 @@ from jax.extend import mlir
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 
+from jaxsplice._errors import SignatureError
+from jaxsplice._jax.mlir import FILLS_SIZES_IN_SHARD_MAP
+from jaxsplice._lowering.modules import SHARD_MAP, Module
 from jaxsplice._relink.calls import StoredCall
 from jaxsplice._relink.fit import Fit, refusal
 from jaxsplice._signature import Signature, Size
@@ -51,6 +54,23 @@ def _specialised(exported: Exported, sizes: defaultdict[str, int]) -> bytes:
         validate_static_shapes=True,
         enable_shardy=True,
     )
+
+
+def refuse_in_shard_map(module: ir.Module, calls: Sequence[StoredCall]) -> None:
+    """A JAX that cannot run a call of symbolic size there would crash on our assertion."""
+    if FILLS_SIZES_IN_SHARD_MAP:
+        return
+    symbolic = {
+        call.operation: call.title
+        for call in calls
+        if any(None in each.shape for each in (*call.arguments, *call.results))
+    }
+    for outer, call in Module(module).around(symbolic).items():
+        if outer.name == SHARD_MAP:
+            raise SignatureError(
+                f"js.relink: the program calls {symbolic[call]} with a symbolic size inside"
+                " shard_map, which needs JAX 0.12. Upgrade JAX, or export it with fixed sizes"
+            )
 
 
 def assert_pending(call: StoredCall, signature: Signature, fit: Fit) -> None:
