@@ -1,13 +1,20 @@
-"""What C++ or Fortran would end the process for is an op's error."""
+"""What C++ or Fortran would end the process for is an op's error, wherever that is sound."""
 
+import re
 import shutil
 import signal
 import subprocess
 import sys
 
+import pytest
 from support import require, run_python
 
+from jaxsplice._os import jumps
+
 SOURCE = """
+#include <memory>
+#include <vector>
+std::shared_ptr<std::vector<float>> harmless = std::make_shared<std::vector<float>>(3);
 __attribute__((noinline)) void check(float x) { if (x < 0) throw js::Error("%g < 0", x); }
 void helper(float x) noexcept { check(x); }
 struct Checked { float x; ~Checked() { check(x); } };
@@ -126,6 +133,56 @@ def test_a_thread_of_the_users_own_reaches_the_earlier_handler():
     assert "apart" in printed
 
 
+HELPER = """
+__attribute__((noinline)) void check(float x) { if (x < 0) throw js::Error("%g < 0", x); }
+void helper(float x) noexcept { check(x); }
+"""
+# After a jump, the first would write to a freed buffer, and the others would hang.
+UNSAFE = {
+    "thread": """#include <thread>
+    void f(float x, float& y) { std::thread t([&] { y = 1; }); check(x); t.join(); }""",
+    "lock": """#include <mutex>
+    void f(js::Context& c, float x, float& y) {
+      std::mutex mutex;
+      c.parallel_for(64, 1, [&](int64_t) { std::lock_guard lock(mutex); helper(y = x); });
+    }""",
+    "static": "void f(float x, float& y) { static float first = (helper(x), x); y = first; }",
+}
+
+
+@pytest.mark.parametrize("kind", UNSAFE)
+def test_a_library_with_threads_or_locks_ends_the_process_and_names_the_op(kind):
+    build = f"f = js.native({HELPER + UNSAFE[kind]!r}, 'f(x: f32) -> f32').f"
+    status, printed = ended(f"{build}\ntry: f(-1.0).item()\nexcept Exception: pass")
+    assert status == -signal.SIGABRT
+    assert re.search(r"jaxsplice: f: (js::Error: -1 < 0|.*text is lost)\n.*or locks", printed)
+
+
+def test_no_jump_passes_a_function_of_extern(tmp_path):
+    path = str(tmp_path / "libf.so")
+    source = 'static int f() { throw 5; }\nextern "C" float g(float) noexcept { return f(); }'
+    command = ["c++", "-shared", "-fPIC", "-xc++", "-", "-o", path]
+    subprocess.run(command, input=source, text=True, check=True)
+    build = f"import ctypes\ng = js.extern('(x: f32) -> f32', ctypes.CDLL({path!r}).g)"
+    status, printed = ended(f"{build}\ntry: g(1.0).item()\nexcept Exception: pass")
+    assert status == -signal.SIGABRT
+    assert "jaxsplice: a function of js.extern: " in printed
+
+
+def test_what_a_library_imports_decides(tmp_path, make_library):
+    def is_safe(symbol, *options):
+        code = f"void {symbol}(void); void call(void) {{ {symbol}(); }}"
+        return jumps.are_safe(make_library(tmp_path / "libcall.so", code, "-w", *options))
+
+    hazards = "pthread_create pthread_once pthread_rwlock_wrlock sem_wait mtx_lock dlsym"
+    assert not any(
+        map(is_safe, [*hazards.split(), "GOMP_critical_start", "_ZNSt3__15mutex4lockEv"])
+    )
+    assert is_safe("cbrt", "-fno-builtin", "-lm")
+    assert is_safe("_ZNSt6thread20hardware_concurrencyEv")
+    assert not is_safe("other", make_library(tmp_path / "libother.so", "void other(void) {}"))
+
+
 FORTRAN = """
 subroutine halve(x, y)
   real :: x, y
@@ -149,8 +206,11 @@ CALLER = """
 extern "C" void halve_(const float&, float&);
 std::mutex mutex;
 void halve(float x, float& y) { std::lock_guard lock(mutex); halve_(x, y); }
-void sure(float x, float& y) noexcept { halve_(x, y); }
 void apart(float x, float& y) { std::thread([&] { halve_(x, y); }).join(); }
+"""
+SURE = """
+extern "C" void halve_(const float&, float&);
+void sure(float x, float& y) noexcept { halve_(x, y); }
 """
 
 
@@ -158,15 +218,16 @@ def test_fortrans_stop(tmp_path):
     require(shutil.which("gfortran"), "gfortran")
     path = tmp_path / "halve.f90"
     path.write_text(FORTRAN)
-    signatures = [f"{name}(x: f32) -> f32" for name in ["halve", "sure", "apart"]]
+    signatures = [f"{name}(x: f32) -> f32" for name in ["halve", "apart"]]
     build = f"lib = js.native({CALLER!r}, *{signatures}, sources=[{str(path)!r}], flags='-fopenmp')"
     code = f"""
     {build}
+    sure = js.native({SURE!r}, "sure(x: f32) -> f32", sources=[{str(path)!r}], flags="-fopenmp").sure
     for number, text in enumerate(["", " too small", " 3", "", " far too small", " 6"], 1):
         said = f"Fortran's {{'ERROR ' * (number > 3)}}STOP{{text}}"
         fails(lib.halve, jnp.array([1.0, -number]), match=said + r" \\(at index \\(?1")
-        fails(lib.sure, -1.0 * number, match=said)
-        assert lib.halve(3.0) == lib.sure(3.0) == 1.5
+        fails(sure, -1.0 * number, match=said)
+        assert lib.halve(3.0) == sure(3.0) == 1.5
     print("went on")
     """
     assert run_python(code, prelude=PRELUDE) == "went on\n"  # A `stop` has the status 0.

@@ -165,12 +165,14 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         "#include <jaxsplice/glue.h>\n"
         "JS_FUNCTION(Forward, forward);\n"
         "JS_EXPORT int js_extern(JsCall* call) {\n"
-        "  return js::detail::guarded(call->context, [&] {\n"
+        '  return js::detail::guarded(call->context, "a function of js.extern", [&] {\n'
         f"    return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
         "  });\n"
         "}\n"
     )
     # The request declares no signature, and so would be built as if no array could have `.F`.
-    request = Request(Declarations((), ()), Source(source), flags=("-UJS_ROW_MAJOR_ONLY",))
+    # Nothing shows whether the function holds locks or threads, so no jump may pass it.
+    flags = ("-UJS_ROW_MAJOR_ONLY", "-DJS_CALLS_FOREIGN_CODE")
+    request = Request(Declarations((), ()), Source(source), flags=flags)
     binary = build_and_load(request).binary
     return binary.key, binary.address("js_extern")

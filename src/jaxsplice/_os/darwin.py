@@ -224,7 +224,10 @@ def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]
 
 
 def redirect_initializers(library: Path, symbol: str) -> None:
-    """An edit would break the library's signature. `files_to_load` guards its initializers."""
+    """An edit would break the library's signature. `files_to_load` guards its initializers.
+
+    So the library is never told that it may skip destructors.
+    """
 
 
 def link_by_name(file: str) -> list[str]:

@@ -27,6 +27,13 @@ def defined(library: Path, symbols: Collection[str]) -> set[str]:
     return {_string(strings, name) for name, _, _, section, _, _ in entries if section} & {*symbols}
 
 
+def imported(library: Path) -> list[str]:
+    """The symbols that a shared library takes from others."""
+    table, strings = _table(library, _DYNAMIC_SYMBOLS)
+    entries = _SYMBOL.iter_unpack(table)
+    return [_string(strings, name) for name, _, _, section, _, _ in entries if name and not section]
+
+
 def soname(library: Path) -> str | None:
     return next(iter(_texts(library, _SONAME)), None)
 
@@ -67,12 +74,12 @@ def variables(library: Path) -> list[str] | None:
     ]
 
 
-def redirect_initializers(library: Path, symbol: str) -> None:
+def redirect_initializers(library: Path, symbol: str, *, may_jump: bool) -> None:
     """Has the loader call only the function whose address stands first in the object `symbol`.
 
-    The object's next two words get the distance from it to the list of initializers, and their
-    number. A file with no such object is left as it is. Unlike a linker script, this works with
-    every linker.
+    The object's next three words get the distance from it to the list of initializers, their
+    number, and `may_jump`. A file with no such object is left as it is. Unlike a linker script,
+    this works with every linker.
     """
     table, strings = _table(library, _DYNAMIC_SYMBOLS)
     places = [
@@ -90,7 +97,7 @@ def redirect_initializers(library: Path, symbol: str) -> None:
         sections = _sections(file.read())
         _, _, _, section_address, section_offset, *_ = sections[section]
         file.seek(section_offset + address - section_address + _POINTER_BYTES)
-        file.write(struct.pack("<qQ", values[_INIT_ARRAY] - address, count))
+        file.write(struct.pack("<qQQ", values[_INIT_ARRAY] - address, count, may_jump))
         file.seek(next(offset for _, kind, _, _, offset, *_ in sections if kind == _DYNAMIC))
         file.writelines(_ENTRY.pack(tag, changed.get(tag, value)) for tag, value in entries)
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from jaxsplice._os import elf, posix
+from jaxsplice._os import elf, jumps, posix
 from jaxsplice._os.cpu import Cpu
 
 NAME = "Linux"
@@ -193,8 +193,11 @@ def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]
 
 
 def redirect_initializers(library: Path, symbol: str) -> None:
-    """Edits a linked library, so that its initializers run through the object `symbol`."""
-    elf.redirect_initializers(library, symbol)
+    """Edits a linked library, so that its initializers run through the object `symbol`.
+
+    The object also learns whether a failed call may skip the library's destructors.
+    """
+    elf.redirect_initializers(library, symbol, may_jump=jumps.are_safe(library))
 
 
 def link_by_name(file: str) -> list[str]:

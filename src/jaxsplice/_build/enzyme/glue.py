@@ -103,7 +103,7 @@ class _Tower:
         buffers = ", ".join(map(self._buffer, pointers))
         top = f"{symbol}_level{self.derivative.order}"
         yield f"using {symbol}_items = js::enzyme::Items<{symbol}_frame, {top}, {buffers}>;"
-        yield f"JS_ENZYME_ENTRY({symbol}, {symbol}_t, {symbol}_items);"
+        yield f'JS_ENZYME_ENTRY({symbol}, {symbol}_t, {symbol}_items, "{function.title}");'
 
     def _define(self, level: int, pointers: Sequence[Pointer], body: str) -> str:
         listed = "".join(f", void* __restrict {each.name}" for each in pointers)

@@ -2,11 +2,12 @@
 #ifndef JAXSPLICE_CONTEXT_H_
 #define JAXSPLICE_CONTEXT_H_
 
-#include <pthread.h>
+#include <pthread.h>  // Users' code may count on it.
 
 #include "abi.h"
 #include "base.h"
 #include "failure.h"
+#include "lock.h"
 
 struct CUstream_st;  // cudaStream_t points to one.
 
@@ -59,9 +60,9 @@ struct Thrown : JsContext {
 // Runs `body` under a guard of its own, and returns what it threw. This is for a caller that a jump
 // must not pass.
 template <class Body>
-std::exception_ptr thrown_by(Body body) noexcept {
+std::exception_ptr thrown_by(const char* title, Body body) noexcept {
   Thrown thrown;
-  detail::guarded(&thrown, [&] { return body(), 0; });
+  detail::guarded(&thrown, title, [&] { return body(), 0; });
   return thrown.error;
 }
 
@@ -71,7 +72,7 @@ struct ParallelLoop {
   static int run(void* closure, int64_t begin, int64_t end) noexcept {
     auto& loop = *static_cast<ParallelLoop*>(closure);
     const ScratchScope scope(loop.raw);
-    const std::exception_ptr thrown = detail::thrown_by([&] {
+    const std::exception_ptr thrown = detail::thrown_by(loop.title, [&] {
       if constexpr (std::is_invocable_v<Body&, int64_t, int64_t>) {
         loop.body(int64_t{begin}, int64_t{end});
       } else {
@@ -87,6 +88,7 @@ struct ParallelLoop {
   }
 
   JsContext* raw;
+  const char* title;
   Body& body;
   bool failed;
   std::exception_ptr error;
@@ -98,12 +100,13 @@ class PerDevice {
  public:
   Handle& at(int device) {
     if (Handle* found = find(device)) return *found;
-    pthread_mutex_lock(&mutex_);
-    const Unlock unlock{&mutex_};
+    lock_.take();
+    const Unlock unlock{lock_};
     if (Handle* found = find(device)) return *found;
     Node* node = nullptr;
     const auto make = [&] { node = new Node{Handle(), device, head_}; };
-    if (const std::exception_ptr thrown = detail::thrown_by(make)) std::rethrow_exception(thrown);
+    const std::exception_ptr thrown = detail::thrown_by(current_title(), make);
+    if (thrown) std::rethrow_exception(thrown);
     __atomic_store_n(&head_, node, __ATOMIC_RELEASE);
     return node->object;
   }
@@ -115,8 +118,8 @@ class PerDevice {
     Node* next;
   };
   struct Unlock {
-    ~Unlock() { pthread_mutex_unlock(mutex); }
-    pthread_mutex_t* mutex;
+    ~Unlock() { lock.release(); }
+    Lock& lock;
   };
 
   Handle* find(int device) const {
@@ -127,7 +130,7 @@ class PerDevice {
   }
 
   Node* head_ = nullptr;
-  pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  Lock lock_;
 };
 
 }  // namespace detail
@@ -148,7 +151,7 @@ class Context {
   void parallel_for(int64_t count, int64_t grain, Body&& body) const {
     if (count <= 0) return;
     using Loop = detail::ParallelLoop<std::remove_reference_t<Body>>;
-    Loop loop{raw_, body, false, {}};
+    Loop loop{raw_, detail::current_title(), body, false, {}};
     const detail::EscapeScope no_escape(nullptr);  // Other threads will be using this stack.
     const int status = raw_->parallel_for(raw_, count, grain > 0 ? grain : 0, &Loop::run, &loop);
     if (loop.failed) std::rethrow_exception(loop.error);

@@ -23,7 +23,8 @@ struct Launcher : Kernel {
   static constexpr bool matches = Kernel::matches && !(UsesArrays && Kernel::kPlain);
   // A jump to the entry point's guard would leave a launch's error for the next call to find.
   static int call(const JsCall& call) {
-    return check_launches(call, detail::guarded(call.context, [&] { return Kernel::call(call); }));
+    const auto run = [&] { return Kernel::call(call); };
+    return check_launches(call, detail::guarded(call.context, current_title(), run));
   }
 };
 

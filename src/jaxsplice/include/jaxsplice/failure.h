@@ -1,20 +1,21 @@
-// How an exception leaves the user's code: as a report to the runtime, and never as an abort.
+// How an exception leaves the user's code: as a report to the runtime, wherever that is sound.
 //
 // Every entry into that code goes through `guarded`. It catches what can be caught. C++ lets only
 // the terminate handler see a throw that leaves a destructor, a noexcept function or an `omp simd`
 // loop, so ours jumps back to that guard. The locals in between are then not destroyed, and so no
-// frame of ours between a guard and the user's code may hold a lock.
+// frame of ours between a guard and the user's code may hold a lock. If the user's frames might
+// hold one, or a thread, the handler names the op and ends the process: see _os/jumps.py.
 #ifndef JAXSPLICE_FAILURE_H_
 #define JAXSPLICE_FAILURE_H_
 
 #include <cxxabi.h>
-#include <pthread.h>
 #include <setjmp.h>
 
 #include <typeinfo>
 
 #include "abi.h"
 #include "base.h"
+#include "lock.h"
 
 // For code that every library has and that hardly runs. Optimising it would slow each build,
 // and so would a copy of a function for each of its callers.
@@ -25,6 +26,9 @@
 #define JS_SELDOM __attribute__((cold, noinline, optimize("O0")))
 #define JS_ONE_COPY __attribute__((noinline, noclone))
 #endif
+
+// For what each library needs its own of, whatever -fvisibility says.
+#define JS_UNSHARED __attribute__((visibility("hidden")))
 
 // A C function's name as the linker has it.
 #ifdef __APPLE__
@@ -79,6 +83,7 @@ __attribute__((visibility("default"))) ThreadExceptions* thread_exceptions() noe
 // A guard that is under way, and how to get back to it.
 struct Escape {
   JsContext* context;
+  const char* title;  // The op's.
   Item item;
   ThreadExceptions before;  // A parallel loop may start in a destructor or a catch block.
   jmp_buf target;
@@ -89,7 +94,15 @@ struct ThreadState {
   Escape* escape;  // The innermost, or null if a frame of the runtime is nearer.
   ThreadExceptions* exceptions;
 };
-inline thread_local ThreadState thread_state = {nullptr, nullptr};
+JS_UNSHARED inline thread_local ThreadState thread_state = {nullptr, nullptr};
+
+// The title for a guard within another. A thread of the user's own has none.
+inline const char* current_title() {
+  return thread_state.escape ? thread_state.escape->title : "a kernel";
+}
+
+// Whether the build found that this library's destructors may be skipped. initializers.h sets it.
+JS_UNSHARED inline bool may_jump = false;
 
 class EscapeScope {
  public:
@@ -105,9 +118,11 @@ class EscapeScope {
   Escape* const outer_;
 };
 
-#ifdef _OPENMP
 // How many parallel regions are around this thread's code.
-__attribute__((visibility("default"))) int parallel_regions() noexcept JS_C_SYMBOL("omp_get_level");
+#if defined(_OPENMP) || defined(__ELF__)
+// It is weak, since a file that is compiled without OpenMP may be linked to others that use it.
+__attribute__((weak, visibility("default"))) int omp_level() noexcept JS_C_SYMBOL("omp_get_level");
+inline int parallel_regions() noexcept { return omp_level ? omp_level() : 0; }
 #else
 inline int parallel_regions() noexcept { return 0; }
 #endif
@@ -118,35 +133,35 @@ JS_SELDOM inline bool can_leave() noexcept {
   return thread_state.escape && parallel_regions() == 0;
 }
 
-#ifdef _OPENMP
 // <stdio.h> is slow to compile.
 __attribute__((visibility("default"))) int print_to(int file, const char* format, ...) noexcept
     JS_C_SYMBOL("dprintf");
 
+#ifdef _OPENMP
 // A call of this library that is under way. OpenMP ends the process if an exception leaves a
 // parallel region, and the team's threads can tell only by the list of these whose region it was.
 class Running {
  public:
   explicit Running(const char* title) noexcept : title_(title) {
-    pthread_mutex_lock(&mutex_);
+    lock_.take();
     next_ = first_;
     first_ = this;
-    pthread_mutex_unlock(&mutex_);
+    lock_.release();
   }
   Running(const Running&) = delete;
   ~Running() {
-    pthread_mutex_lock(&mutex_);
+    lock_.take();
     Running** link = &first_;
     while (*link != this) link = &(*link)->next_;
     *link = next_;
-    pthread_mutex_unlock(&mutex_);
+    lock_.release();
   }
 
   // Prints the ops that are running, and the exception that is ending the process.
   JS_SELDOM static void last_words() noexcept {
     if (parallel_regions() == 0) return;
-    pthread_mutex_lock(&mutex_);
-    if (!first_) return void(pthread_mutex_unlock(&mutex_));
+    lock_.take();
+    if (!first_) return lock_.release();
     // The lock stays taken, so that the rest of the team cannot cut the message short.
     print_to(2, "jaxsplice: %s", first_->title_);
     for (const Running* each = first_->next_; each; each = each->next_) {
@@ -165,7 +180,7 @@ class Running {
   }
 
  private:
-  static inline pthread_mutex_t mutex_ = PTHREAD_MUTEX_INITIALIZER;
+  static inline Lock lock_;
   static inline Running* first_ = nullptr;
   const char* title_;
   Running* next_;
@@ -177,25 +192,48 @@ struct Running {
 };
 #endif
 
-inline std::terminate_handler earlier_terminate = nullptr;
+JS_UNSHARED inline std::terminate_handler earlier_terminate = nullptr;
 
-// Goes on to the earlier handler, unless the cause is a throw under one of this library's guards.
-JS_SELDOM inline void escape_or_terminate() {
+// Says why the process ends in a library that may not jump. Other threads may be doing the same, so
+// it prints all at once.
+struct Farewell : JsContext {
+  explicit Farewell(const char* title) : JsContext{}, title(title) { fail = print; }
+
+  JS_SELDOM static void print(JsContext* self, const char* type, const char* message) {
+    print_to(2,
+             "jaxsplice: %s: %s%s%s\nAn exception that leaves a destructor, a noexcept function or"
+             " an omp simd loop, or that passes an unjoined std::thread, ends the process if the"
+             " library may have threads or locks. Catch it there, and throw it afterwards\n",
+             static_cast<Farewell*>(self)->title, type, *type ? ": " : "", message);
+  }
+
+  const char* title;
+};
+
+// Jumps to the guard, if the cause is a throw under one and the library may. Otherwise it goes on
+// to the earlier handler.
+JS_UNSHARED JS_SELDOM inline void escape_or_terminate() {
   if (can_leave()) {
     Escape& escape = *thread_state.escape;
     ThreadExceptions& now = *thread_state.exceptions;
     // std::terminate counts as the exception's handler, but GCC may call it without catching the
     // exception, which is then out of reach.
     const bool is_caught = now.caught != escape.before.caught;
-    if (is_caught || now.uncaught > escape.before.uncaught) {
-      if (is_caught) {
-        report(escape.context);
-      } else {
-        escape.context->fail(escape.context, "",
-                             "an exception left a destructor, a function that is declared noexcept"
-                             " or an omp simd loop, and its text is lost. To see it, declare the"
-                             " function noexcept(false), or remove the pragma");
-      }
+    const bool has_thrown = is_caught || now.uncaught > escape.before.uncaught;
+    Farewell farewell(escape.title);
+    if (!has_thrown) {
+      print_to(2, "jaxsplice: %s: std::terminate was called\n", escape.title);
+    } else if (is_caught) {
+      report(may_jump ? escape.context : &farewell);
+    } else if (may_jump) {
+      escape.context->fail(escape.context, "",
+                           "an exception left a destructor, a function that is declared noexcept"
+                           " or an omp simd loop, and its text is lost. To see it, declare the"
+                           " function noexcept(false), or remove the pragma");
+    } else {
+      Farewell::print(&farewell, "", "an exception was thrown, and its text is lost");
+    }
+    if (has_thrown && may_jump) {
       while (now.caught && now.caught != escape.before.caught) abi::__cxa_end_catch();
       now.uncaught = escape.before.uncaught;
       _longjmp(escape.target, 1);
@@ -208,20 +246,26 @@ JS_SELDOM inline void escape_or_terminate() {
 
 // Readies the process and this thread for a guard. A library is never unloaded, so its handler
 // stays.
-JS_SELDOM inline void prepare_to_escape() noexcept {
-  [[maybe_unused]] static const bool installed =
-      (earlier_terminate = std::set_terminate(escape_or_terminate), true);
+JS_UNSHARED JS_SELDOM inline void prepare_to_escape() noexcept {
+  static Lock lock;
+  static bool is_installed = false;
+  lock.take();
+  if (!is_installed) earlier_terminate = std::set_terminate(escape_or_terminate);
+  is_installed = true;
+  lock.release();
   thread_state.exceptions = thread_exceptions();
 }
 
-// Runs `function`, and returns as a JsKernel does.
-JS_ONE_COPY inline int guarded(JsContext* context, int (*function)(void*), void* closure) noexcept {
+// Runs `function` for the op `title`, and returns as a JsKernel does.
+JS_ONE_COPY inline int guarded(JsContext* context, const char* title, int (*function)(void*),
+                               void* closure) noexcept {
   // Compilers would otherwise look the variable up again at each use.
   ThreadState* thread = &thread_state;
   __asm__("" : "+r"(thread));
   if (!thread->exceptions) prepare_to_escape();
   Escape here;
-  here.context = context, here.item = Item::kNone, here.before = *thread->exceptions;
+  here.context = context, here.title = title;
+  here.item = Item::kNone, here.before = *thread->exceptions;
   const EscapeScope scope(&here, *thread);
   if (_setjmp(here.target) == 0) {  // On macOS, setjmp itself makes system calls.
     try {
@@ -235,9 +279,9 @@ JS_ONE_COPY inline int guarded(JsContext* context, int (*function)(void*), void*
 
 // The same for a lambda.
 template <class Body>
-int guarded(JsContext* context, Body body) noexcept {
+int guarded(JsContext* context, const char* title, Body body) noexcept {
   const auto run = [](void* own) -> int { return (*static_cast<Body*>(own))(); };
-  return detail::guarded(context, run, &body);
+  return detail::guarded(context, title, run, &body);
 }
 
 }  // namespace js::detail

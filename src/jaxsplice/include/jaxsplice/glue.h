@@ -33,19 +33,19 @@
   }
 
 // The notes tell whether the kernel can fail.
-#define JS_KERNEL_ENTRY(symbol, Kernel, title)                             \
-  static int symbol##_run(void* js_call) {                                 \
-    const int js_status = Kernel::call(*static_cast<::JsCall*>(js_call));  \
-    if (!Kernel::kNoexcept && js_status != 0) JS_NOTE("fails " #symbol);   \
-    return js_status;                                                      \
-  }                                                                        \
-  JS_EXPORT int symbol(::JsCall* js_call) {                                \
-    JS_NOTE_ENTRY(symbol);                                                 \
-    if (::js::detail::refuses(*js_call)) return 1;                         \
-    if (!Kernel::kPlain) JS_NOTE("context " #symbol);                      \
-    const ::js::detail::Running js_running(title);                         \
-    return ::js::detail::guarded(js_call->context, symbol##_run, js_call); \
-  }                                                                        \
+#define JS_KERNEL_ENTRY(symbol, Kernel, title)                                    \
+  static int symbol##_run(void* js_call) {                                        \
+    const int js_status = Kernel::call(*static_cast<::JsCall*>(js_call));         \
+    if (!Kernel::kNoexcept && js_status != 0) JS_NOTE("fails " #symbol);          \
+    return js_status;                                                             \
+  }                                                                               \
+  JS_EXPORT int symbol(::JsCall* js_call) {                                       \
+    JS_NOTE_ENTRY(symbol);                                                        \
+    if (::js::detail::refuses(*js_call)) return 1;                                \
+    if (!Kernel::kPlain) JS_NOTE("context " #symbol);                             \
+    const ::js::detail::Running js_running(title);                                \
+    return ::js::detail::guarded(js_call->context, title, symbol##_run, js_call); \
+  }                                                                               \
   static_assert(Kernel::matches, "the function does not match its signature")
 
 // As JS_FUNCTION, for calls on the device.
@@ -101,19 +101,23 @@
     };                                                                                 \
   }
 
-#define JS_CLASS_ENTRIES(symbol, Lifetime, title)                                           \
-  JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                     \
-    const ::js::detail::Running js_running(title);                                          \
-    return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call);             \
-  }                                                                                         \
-  JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); } \
-  JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                        \
+#define JS_CLASS_ENTRIES(symbol, Lifetime, title)                                      \
+  JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                \
+    const ::js::detail::Running js_running(title);                                     \
+    return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call, title); \
+  }                                                                                    \
+  JS_EXPORT int symbol##_destroy(::JsCall* js_call) {                                  \
+    return Lifetime::destroy(*js_call, "~" title);                                     \
+  }                                                                                    \
+  JS_EXPORT const void* symbol##_type() { return Lifetime::type(); }                   \
   JS_EXPORT const bool symbol##_constructible = Lifetime::exists
 
-#define JS_VALUE_ENTRIES(symbol, Lifetime, title)                                           \
-  JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                     \
-    const ::js::detail::Running js_running(title);                                          \
-    return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call);             \
-  }                                                                                         \
-  JS_EXPORT int symbol##_destroy(::JsCall* js_call) { return Lifetime::destroy(*js_call); } \
+#define JS_VALUE_ENTRIES(symbol, Lifetime, title)                                      \
+  JS_EXPORT int symbol##_construct(::JsCall* js_call) {                                \
+    const ::js::detail::Running js_running(title);                                     \
+    return ::js::detail::refuses(*js_call) ? 1 : Lifetime::construct(*js_call, title); \
+  }                                                                                    \
+  JS_EXPORT int symbol##_destroy(::JsCall* js_call) {                                  \
+    return Lifetime::destroy(*js_call, "~" title);                                     \
+  }                                                                                    \
   static_assert(Lifetime::exists, "the constructor does not match its signature")

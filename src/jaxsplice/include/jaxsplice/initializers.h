@@ -15,8 +15,9 @@ using Initializer = void (*)(int, char**, char**);
 
 struct Initializers {
   Initializer run;
-  uint64_t offset;  // From this object to the list that the linker made. Set in the file.
-  uint64_t count;   // Likewise.
+  uint64_t offset;    // From this object to the list that the linker made. Set in the file.
+  uint64_t count;     // Likewise.
+  uint64_t may_jump;  // Likewise. See failure.h.
 };
 
 JS_SELDOM inline void run_initializers(int, char**, char**) noexcept;
@@ -30,7 +31,7 @@ __attribute__((used)) static char names_are_kept;
 
 extern "C" {
 __attribute__((visibility("default"))) js::detail::Initializers js_initializers = {
-    js::detail::run_initializers, 0, 0};
+    js::detail::run_initializers, 0, 0, 0};
 // What an initializer threw, or nothing.
 __attribute__((visibility("default"))) char js_initializer_failure[2048];
 }
@@ -57,13 +58,16 @@ JS_SELDOM inline int call_initializers(void* closure) {
 }
 
 inline void run_initializers(int argc, char** argv, char** environment) noexcept {
+#ifndef JS_CALLS_FOREIGN_CODE
+  may_jump = js_initializers.may_jump;
+#endif
 #ifdef JS_SKIP_INITIALIZERS
   return;
 #endif
   JsContext context{};
   context.fail = note_initializer_failure;
   ProgramArguments arguments{argc, argv, environment};
-  guarded(&context, call_initializers, &arguments);
+  guarded(&context, "a global's initializer", call_initializers, &arguments);
 }
 
 // Keeps a loader that does not look at js_initializer_failure from running a half-made library.

@@ -164,8 +164,9 @@ struct NewAggregate {
 };
 
 template <class Class>
-int destroy(const JsCall& call) noexcept {
-  return detail::guarded(call.context, [&] { return delete static_cast<Class*>(call.self), 0; });
+int destroy(const JsCall& call, const char* title) noexcept {
+  return detail::guarded(call.context, title,
+                         [&] { return delete static_cast<Class*>(call.self), 0; });
 }
 
 template <class Class, class... Params>
@@ -186,8 +187,8 @@ struct Lifetime {
 #endif
   }
 
-  static int construct(JsCall& call) noexcept {
-    return detail::guarded(call.context, [&] {
+  static int construct(JsCall& call, const char* title) noexcept {
+    return detail::guarded(call.context, title, [&] {
       if constexpr (kExact) {
         call.self = Make::js_invoke(Params::open(call)...);
       } else if constexpr (exists) {
@@ -199,8 +200,8 @@ struct Lifetime {
 
   // Only what the constructor made is destroyed, so a class that is only adopted needs no
   // destructor.
-  static int destroy(const JsCall& call) noexcept {
-    if constexpr (exists) return detail::destroy<Class>(call);
+  static int destroy(const JsCall& call, const char* title) noexcept {
+    if constexpr (exists) return detail::destroy<Class>(call, title);
     return 0;
   }
 };

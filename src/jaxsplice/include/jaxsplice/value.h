@@ -53,9 +53,9 @@ struct Construction {
   }
   static constexpr bool matches = is_exact();
 
-  static int call(JsCall& call) noexcept {
+  static int call(JsCall& call, const char* title) noexcept {
     const ScratchScope scope(call.context);
-    return detail::guarded(call.context, [&] {
+    return detail::guarded(call.context, title, [&] {
       if constexpr (matches)
         call.self = Make::js_invoke(Params::at(Params::open(call), 0).get()...);
       return !matches;
@@ -74,9 +74,13 @@ struct ValueLifetime {
                Construction<How, Class, UsesContext, typename Loosely<Params>::Reader...>>());
   static constexpr bool exists = Chosen::matches;
 
-  static int construct(JsCall& call) noexcept { return Chosen::call(call); }
+  static int construct(JsCall& call, const char* title) noexcept {
+    return Chosen::call(call, title);
+  }
 
-  static int destroy(const JsCall& call) noexcept { return detail::destroy<Class>(call); }
+  static int destroy(const JsCall& call, const char* title) noexcept {
+    return detail::destroy<Class>(call, title);
+  }
 };
 
 }  // namespace js::detail

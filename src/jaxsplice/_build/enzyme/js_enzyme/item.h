@@ -191,10 +191,10 @@ struct Items {
 // Within one function, Enzyme sees best which arrays are distinct and what need not be saved.
 #define JS_ENZYME_LEVEL static __attribute__((__flatten__)) void
 
-#define JS_ENZYME_ENTRY(symbol, Kernel, Items)                         \
+#define JS_ENZYME_ENTRY(symbol, Kernel, Items, title)                  \
   extern "C" __attribute__((__used__)) int symbol(::JsCall* js_call) { \
     if (::js::detail::refuses(*js_call)) return 1;                     \
-    return ::js_enzyme_run(js_call, Items::js_loop);                   \
+    return ::js_enzyme_run(js_call, title, Items::js_loop);            \
   }                                                                    \
   static_assert(Kernel::matches, "the function does not match its signature")
 

@@ -64,12 +64,12 @@ void release_all(std::unordered_map<void*, Release>& blocks) {
 
 extern "C" {
 
-int js_enzyme_run(JsCall* call, JsEnzymeLoop loop) noexcept {
+int js_enzyme_run(JsCall* call, const char* title, JsEnzymeLoop loop) noexcept {
   Run run{call->context, js::enzyme::Arena(call->context), {0, false}, {}, {}};
   Run* const outer = current;
   current = &run;
   const int status =
-      js::detail::guarded(call->context, [&] { return loop(*call, run.progress), 0; });
+      js::detail::guarded(call->context, title, [&] { return loop(*call, run.progress), 0; });
   current = outer;
   if (status == 0) return 0;
   release_all(run.held);

@@ -14,7 +14,7 @@ extern "C" {
 
 // Calls `loop`, and reports what it throws.
 typedef void (*JsEnzymeLoop)(const JsCall&, JsEnzymeProgress&);
-int js_enzyme_run(JsCall* call, JsEnzymeLoop loop) noexcept;
+int js_enzyme_run(JsCall* call, const char* title, JsEnzymeLoop loop) noexcept;
 void js_enzyme_end_item() noexcept;
 
 // Memory that lasts to the end of the item. Enzyme takes as much again for its derivative.

@@ -109,8 +109,8 @@ struct Entry {
       Tape tape(call.context);
       const JsCall taped{&context, call.arrays, call.statics, call.count, nullptr, &tape};
       // A jump to the entry point's guard would leave the thread writing to this tape.
-      status =
-          detail::guarded(&context, [&] { return detail::run<Body, AtSite, Params...>(taped); });
+      status = detail::guarded(&context, detail::current_title(),
+                               [&] { return detail::run<Body, AtSite, Params...>(taped); });
     }
     if (kBorrowsAny) call.context->scratch_release(call.context, mark);
     return status;
