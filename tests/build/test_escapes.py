@@ -191,13 +191,26 @@ subroutine halve(x, y)
   if (x == -3) stop 3
   if (x == -4) error stop
   if (x == -5) error stop 'far too small'
-  if (x == -6) error stop 6
+  if (x == -6) then
+    print '(a)', ''
+    error stop 6
+  end if
   if (x == -7) then
     !$omp parallel num_threads(1)
     stop 7
     !$omp end parallel
   end if
+  if (x == -8) print *, checked(x)
+  if (x == -9) then
+    !$omp critical
+    if (x == -9) stop 9
+    !$omp end critical
+  end if
   y = x / 2
+contains
+  real function checked(x)
+    stop
+  end
 end
 """
 CALLER = """
@@ -222,7 +235,7 @@ def test_fortrans_stop(tmp_path):
     build = f"lib = js.native({CALLER!r}, *{signatures}, sources=[{str(path)!r}], flags='-fopenmp')"
     code = f"""
     {build}
-    sure = js.native({SURE!r}, "sure(x: f32) -> f32", sources=[{str(path)!r}], flags="-fopenmp").sure
+    sure = js.native({SURE!r}, "sure(x: f32) -> f32", sources=[{str(path)!r}]).sure
     for number, text in enumerate(["", " too small", " 3", "", " far too small", " 6"], 1):
         said = f"Fortran's {{'ERROR ' * (number > 3)}}STOP{{text}}"
         fails(lib.halve, jnp.array([1.0, -number]), match=said + r" \\(at index \\(?1")
@@ -230,6 +243,9 @@ def test_fortrans_stop(tmp_path):
         assert lib.halve(3.0) == sure(3.0) == 1.5
     print("went on")
     """
-    assert run_python(code, prelude=PRELUDE) == "went on\n"  # A `stop` has the status 0.
+    assert "went on" in run_python(code, prelude=PRELUDE)  # A `stop` has the status 0.
     assert ended(f"{build}\nlib.apart(-5.0).item()") == (1, "ERROR STOP far too small\n")
-    assert ended(f"{build}\nlib.halve(-7.0).item()") == (7, "STOP 7\n")
+    # In a parallel region, or with a lock that the next call would wait for.
+    for x, status in [(-7.0, 7), (-8.0, 1), (-9.0, 9)]:
+        found, printed = ended(f"{build}\nlib.halve({x}).item()")
+        assert found == status and "jaxsplice: halve: Fortran's STOP" in printed

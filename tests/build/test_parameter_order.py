@@ -255,3 +255,18 @@ def test_in_a_python_class():
     with pytest.warns(RuntimeWarning, match=rf"{WARNING}|constructor .*\(d, c\), but") as warned:
         js.value("(c: f32, d: f32)")(Box)
     assert [each.filename for each in warned] == [__file__] * 2
+
+
+def test_python_callables_that_hide_their_parameters():
+    class Proxy:
+        def __call__(self, *arguments):
+            return arguments[0]
+
+        @property
+        def __signature__(self):
+            raise RuntimeError("not connected")
+
+    host = js.host("(a: f32, b: f32) -> f32")
+    assert host(Proxy())(1.0, 2.0) == 1
+    with pytest.warns(RuntimeWarning, match=r"names its parameters \(b, a\)"):
+        host(np.vectorize(lambda b, a: a - b))

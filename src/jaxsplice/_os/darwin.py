@@ -230,6 +230,11 @@ def redirect_initializers(library: Path, symbol: str) -> None:
     """
 
 
+def wrap_options(symbols: Sequence[str]) -> list[str]:
+    """This linker has no such option."""
+    return []
+
+
 def link_by_name(file: str) -> list[str]:
     """The linker records a library's install name, however it was found."""
     return [file]

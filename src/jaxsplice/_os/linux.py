@@ -200,6 +200,11 @@ def redirect_initializers(library: Path, symbol: str) -> None:
     elf.redirect_initializers(library, symbol, may_jump=jumps.are_safe(library))
 
 
+def wrap_options(symbols: Sequence[str]) -> list[str]:
+    """Arguments that send the calls of each symbol to `__wrap_<symbol>`."""
+    return [f"-Wl,--wrap={symbol}" for symbol in symbols]
+
+
 def link_by_name(file: str) -> list[str]:
     """Arguments that link a file without recording its folder, which other machines lack."""
     folder, name = os.path.split(file)

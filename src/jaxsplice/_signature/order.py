@@ -7,6 +7,8 @@ import inspect
 import warnings
 from collections.abc import Callable, Sequence
 
+import numpy as np
+
 from jaxsplice._signature.model import Signature
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
@@ -44,10 +46,12 @@ def warn_if_python_swapped(signature: Signature, function: Callable[..., object]
 
 def _positional_names(function: Callable[..., object], skipped: int) -> list[str]:
     """A wrapper that names its own parameters may reorder them, so those count first."""
+    if isinstance(function, np.vectorize):  # It does not say what it wraps.
+        function = function.pyfunc
     for follow in (False, True):
         try:
             parameters = inspect.signature(function, follow_wrapped=follow).parameters
-        except (TypeError, ValueError):  # A builtin may have no signature.
+        except Exception:  # A builtin may have no signature, and a proxy may raise anything.
             continue
         if names := [name for name, p in parameters.items() if p.kind in _POSITIONAL][skipped:]:
             return names

@@ -33,6 +33,15 @@ _PROCEDURE = re.compile(
 )
 _BIND = re.compile(r"""\bbind\s*\(\s*c\s*(?:,\s*name\s*=\s*['"]\s*(\w*)|\))""", _FLAGS)
 _OBJECT = "product.o"
+# The functions that take a lock, each with the one that frees it. I/O locks its unit.
+_LOCKS = {
+    "_gfortran_st_read": "_gfortran_st_read_done",
+    "_gfortran_st_write": "_gfortran_st_write_done",
+    "GOMP_critical_start": "GOMP_critical_end",
+    "GOMP_critical_name_start": "GOMP_critical_name_end",
+    "omp_set_lock_": "omp_unset_lock_",
+    "omp_set_nest_lock_": "omp_unset_nest_lock_",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +54,16 @@ class Procedure:
 
 def runtime(compiler: Compiler) -> Found:
     return find_libraries(["gfortran"], [], compiler)
+
+
+def locks_in(objects: Sequence[Product]) -> dict[str, str]:
+    """The functions by which compiled Fortran takes locks, and those by which it frees them."""
+    codes = [each.path.read_bytes() for each in objects]
+    return {
+        take: release
+        for take, release in _LOCKS.items()
+        if any(take.encode() + b"\0" in code for code in codes)
+    }
 
 
 def _is_fixed_form(path: Path) -> bool:

@@ -6,13 +6,29 @@
 
 namespace {
 
-// Outside a call of ours, this ends the process as gfortran's own functions do.
+// How many locks this thread's Fortran holds. It has no cleanups, so a throw would not free them.
+#if defined(JS_LOCKS) && defined(__APPLE__)
+constexpr int held = 1;  // This linker cannot have them counted.
+#else
+thread_local int held = 0;
+#endif
+
+// Where it cannot throw, this ends the process as gfortran's own functions do.
 [[noreturn]] void stop(const char* statement, const char* text, size_t length, int status,
                        bool quiet) {
   const int shown = static_cast<int>(length);
   const char* const gap = shown ? " " : "";
   if (!text) text = "";
-  if (js::detail::can_leave()) throw js::Error("Fortran's %s%s%.*s", statement, gap, shown, text);
+  if (js::detail::can_leave() && held == 0) {
+    throw js::Error("Fortran's %s%s%.*s", statement, gap, shown, text);
+  }
+  if (const js::detail::Escape* call = js::detail::thread_state.escape) {
+    fprintf(stderr,
+            "jaxsplice: %s: Fortran's %s%s%.*s\nIt ends the process where the code may be in an"
+            " I/O statement, hold an OpenMP lock or run in a parallel region\n",
+            call->title, statement, gap, shown, text);
+    exit(status ? status : 1);
+  }
   if (!quiet && (shown || status)) fprintf(stderr, "%s%s%.*s\n", statement, gap, shown, text);
   exit(status);
 }
@@ -40,3 +56,13 @@ __attribute__((weak)) void _gfortran_error_stop_numeric(int code, bool quiet) {
   stop("ERROR STOP", code, quiet);
 }
 }
+
+// JS_LOCKS lists the functions by which the library takes and frees locks, and the linker's --wrap
+// sends their calls here. Each has at most one parameter, a pointer.
+#if defined(JS_LOCKS) && !defined(__APPLE__)
+#define JS_LOCK(take, release)                                               \
+  extern "C" void __real_##take(void*), __real_##release(void*);             \
+  extern "C" void __wrap_##take(void* lock) { ++held, __real_##take(lock); } \
+  extern "C" void __wrap_##release(void* lock) { held -= held > 0, __real_##release(lock); }
+JS_LOCKS
+#endif

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,22 +87,27 @@ def link_units(
     ]
     with ThreadPoolExecutor(system.usable_cores()) as pool:
         others = pool.map(steps.compile_object, [*first, *(u for u in units if u not in modular)])
-        stops = [pool.submit(_fortran_stop, request, found)] if modular else []
         objects = [*fortran.compile_objects(modular, pool), *others]
     # The `first` units follow the Fortran ones.
     start, end = len(modular), len(modular) + len(first)
     if math.is_defined_in(each.path for each in objects[:start] + objects[end:]):
         objects[start:end] = (steps.compile_object(_with_c_library(unit)) for unit in first)
-    objects += (each.result() for each in stops)
+    if modular:
+        locks = fortran.locks_in(objects[:start])
+        objects.append(_fortran_stop(request, found, locks))
+        wrapping = system.wrap_options([*locks, *locks.values()])
+        link = dataclasses.replace(link, arguments=(*link.arguments, *wrapping))
     return Built(steps.link_objects(objects, link), tuple(found.shared))
 
 
-def _fortran_stop(request: Request, found: Found) -> Product:
+def _fortran_stop(request: Request, found: Found, locks: Mapping[str, str]) -> Product:
     """The object that makes `stop` an exception. Most libraries share one in the cache."""
     compiler, path = find_compiler(), Path(__file__).with_name("fortran_stop.cc")
     flags = ["-O1", "-fPIC", *_CXX, "-isystem", str(INCLUDE), *for_toolchain(request.flags)]
     # It has no pragma, and needs only to know that there may be parallel regions.
     flags += ["-D_OPENMP"] * uses_openmp([*request.flags, *found.link_flags])
+    if locks:
+        flags.append("-DJS_LOCKS=" + " ".join(f"JS_LOCK({a},{b})" for a, b in locks.items()))
     unit = Unit(path.name, compiler, path, tuple(flags), _explainer(request, compiler))
     # It is not the user's file, and so must not be part of the library's key.
     return dataclasses.replace(steps.compile_object(unit), own=(), own_paths=(), marked=False)
