@@ -169,6 +169,24 @@ def test_no_jump_passes_a_function_of_extern(tmp_path):
     assert "jaxsplice: a function of js.extern: " in printed
 
 
+def test_a_call_within_a_call_fails_alone():
+    """The outer library is loaded last, so its handler is asked first."""
+    code = f"""
+    import ctypes
+    inner = js.native({HELPER!r} + "float f(float x) {{ return helper(x), x; }}", "f(x: f32) -> f32").f
+    source = "float f(float x, int64_t address) {{ return ((float (*)(float))address)(x); }}"
+    outer = js.native(source, "f(x: f32, *, address: int) -> f32").f
+
+    @ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)
+    def callback(x):
+        fails(inner, x, match=THROWN)
+        return 42.0
+
+    assert outer(-1.0, address=ctypes.cast(callback, ctypes.c_void_p).value) == 42
+    """
+    run_python(code, prelude=PRELUDE)
+
+
 def test_what_a_library_imports_decides(tmp_path, make_library):
     def is_safe(symbol, *options):
         code = f"void {symbol}(void); void call(void) {{ {symbol}(); }}"

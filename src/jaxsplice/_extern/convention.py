@@ -171,8 +171,6 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         "}\n"
     )
     # The request declares no signature, and so would be built as if no array could have `.F`.
-    # Nothing shows whether the function holds locks or threads, so no jump may pass it.
-    flags = ("-UJS_ROW_MAJOR_ONLY", "-DJS_CALLS_FOREIGN_CODE")
-    request = Request(Declarations((), ()), Source(source), flags=flags)
+    request = Request(Declarations((), ()), Source(source), flags=("-UJS_ROW_MAJOR_ONLY",))
     binary = build_and_load(request).binary
     return binary.key, binary.address("js_extern")

@@ -41,6 +41,26 @@
 #define JS_NOTE_ENTRY(symbol) JS_NOTE("entry " #symbol)
 #endif
 
+// For code that every library has and that hardly runs. Optimising it would slow each build,
+// and so would a copy of a function for each of its callers.
+#if defined(__clang__) || defined(__CUDACC__)
+#define JS_SELDOM __attribute__((cold, noinline))
+#define JS_ONE_COPY __attribute__((noinline))
+#else
+#define JS_SELDOM __attribute__((cold, noinline, optimize("O0")))
+#define JS_ONE_COPY __attribute__((noinline, noclone))
+#endif
+
+// For what each library needs its own of, whatever -fvisibility says.
+#define JS_UNSHARED __attribute__((visibility("hidden")))
+
+// A C function's name as the linker has it.
+#ifdef __APPLE__
+#define JS_C_SYMBOL(name) __asm__("_" name)
+#else
+#define JS_C_SYMBOL(name) __asm__(name)
+#endif
+
 static_assert(sizeof(float) == 4 && sizeof(int64_t) == 8, "a macro has changed a basic type");
 
 namespace js {

@@ -31,13 +31,15 @@ struct Launcher : Kernel {
 template <class Plain>
 struct DeviceLifetime : Plain {
   // An object whose constructor ignored a failed allocation or launch is not handed out.
-  static int construct(JsCall& call) {
-    if (const int status = Plain::construct(call)) return check_launches(call, status);
+  static int construct(JsCall& call, const char* title) {
+    if (const int status = Plain::construct(call, title)) return check_launches(call, status);
     if (check_launches(call, 0) == 0) return 0;
-    destroy(call);
+    destroy(call, title);
     return 1;
   }
-  static int destroy(const JsCall& call) { return check_launches(call, Plain::destroy(call)); }
+  static int destroy(const JsCall& call, const char* title) {
+    return check_launches(call, Plain::destroy(call, title));
+  }
 };
 
 }  // namespace js::detail

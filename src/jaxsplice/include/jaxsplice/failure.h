@@ -4,7 +4,8 @@
 // the terminate handler see a throw that leaves a destructor, a noexcept function or an `omp simd`
 // loop, so ours jumps back to that guard. The locals in between are then not destroyed, and so no
 // frame of ours between a guard and the user's code may hold a lock. If the user's frames might
-// hold one, or a thread, the handler names the op and ends the process: see _os/jumps.py.
+// hold one, or a thread, the handler names the op and ends the process: see _os/jumps.py and
+// frames.h.
 #ifndef JAXSPLICE_FAILURE_H_
 #define JAXSPLICE_FAILURE_H_
 
@@ -15,27 +16,8 @@
 
 #include "abi.h"
 #include "base.h"
+#include "frames.h"
 #include "lock.h"
-
-// For code that every library has and that hardly runs. Optimising it would slow each build,
-// and so would a copy of a function for each of its callers.
-#if defined(__clang__) || defined(__CUDACC__)
-#define JS_SELDOM __attribute__((cold, noinline))
-#define JS_ONE_COPY __attribute__((noinline))
-#else
-#define JS_SELDOM __attribute__((cold, noinline, optimize("O0")))
-#define JS_ONE_COPY __attribute__((noinline, noclone))
-#endif
-
-// For what each library needs its own of, whatever -fvisibility says.
-#define JS_UNSHARED __attribute__((visibility("hidden")))
-
-// A C function's name as the linker has it.
-#ifdef __APPLE__
-#define JS_C_SYMBOL(name) __asm__("_" name)
-#else
-#define JS_C_SYMBOL(name) __asm__(name)
-#endif
 
 namespace js::detail {
 
@@ -220,12 +202,13 @@ JS_UNSHARED JS_SELDOM inline void escape_or_terminate() {
     // exception, which is then out of reach.
     const bool is_caught = now.caught != escape.before.caught;
     const bool has_thrown = is_caught || now.uncaught > escape.before.uncaught;
+    const bool jumps = has_thrown && may_jump && owns_frames_up_to(&escape);
     Farewell farewell(escape.title);
     if (!has_thrown) {
       print_to(2, "jaxsplice: %s: std::terminate was called\n", escape.title);
     } else if (is_caught) {
-      report(may_jump ? escape.context : &farewell);
-    } else if (may_jump) {
+      report(jumps ? escape.context : &farewell);
+    } else if (jumps) {
       escape.context->fail(escape.context, "",
                            "an exception left a destructor, a function that is declared noexcept"
                            " or an omp simd loop, and its text is lost. To see it, declare the"
@@ -233,7 +216,7 @@ JS_UNSHARED JS_SELDOM inline void escape_or_terminate() {
     } else {
       Farewell::print(&farewell, "", "an exception was thrown, and its text is lost");
     }
-    if (has_thrown && may_jump) {
+    if (jumps) {
       while (now.caught && now.caught != escape.before.caught) abi::__cxa_end_catch();
       now.uncaught = escape.before.uncaught;
       _longjmp(escape.target, 1);

@@ -58,9 +58,7 @@ JS_SELDOM inline int call_initializers(void* closure) {
 }
 
 inline void run_initializers(int argc, char** argv, char** environment) noexcept {
-#ifndef JS_CALLS_FOREIGN_CODE
   may_jump = js_initializers.may_jump;
-#endif
 #ifdef JS_SKIP_INITIALIZERS
   return;
 #endif
