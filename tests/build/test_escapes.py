@@ -173,7 +173,8 @@ def test_a_call_within_a_call_fails_alone():
     """The outer library is loaded last, so its handler is asked first."""
     code = f"""
     import ctypes
-    inner = js.native({HELPER!r} + "float f(float x) {{ return helper(x), x; }}", "f(x: f32) -> f32").f
+    source = {HELPER!r} + "float f(float x) {{ return helper(x), x; }}"
+    inner = js.native(source, "f(x: f32) -> f32").f
     source = "float f(float x, int64_t address) {{ return ((float (*)(float))address)(x); }}"
     outer = js.native(source, "f(x: f32, *, address: int) -> f32").f
 

@@ -34,29 +34,29 @@ JS_SELDOM inline LoadedFile file_of(uintptr_t address) {
 }
 
 // Whether the frames from the call of std::terminate to the local variable `guard` are all of this
-// library or of the C++ runtime.
+// library or of the C++ runtime. An older Clang calls it from a helper with no unwind table. The
+// walk ends there, knowing only that the noexcept function is this library's.
 JS_UNSHARED JS_SELDOM inline bool owns_frames_up_to(const void* guard) {
   struct Walk {
     JS_SELDOM static _Unwind_Reason_Code visit(_Unwind_Context* frame, void* own) {
       Walk& self = *static_cast<Walk*>(own);
-      self.has_arrived = _Unwind_GetCFA(frame) > self.guard;
-      if (self.has_arrived) return _URC_END_OF_STACK;
+      if (_Unwind_GetCFA(frame) > self.guard) return _URC_END_OF_STACK;
       const LoadedFile file = file_of(_Unwind_GetIP(frame) - 1);
       bool is_runtime = false;
       const char* const runtimes[] = {"/libstdc++", "/libc++", "/libgcc_s", "/libunwind"};
       for (const char* name : runtimes) is_runtime |= __builtin_strstr(file.name, name) != nullptr;
       // The first frames are those of terminate handlers, which may be other libraries'.
       self.is_past_handlers |= is_runtime;
-      const bool can_pass = is_runtime || !self.is_past_handlers || file.address == self.library;
-      return can_pass ? _URC_NO_REASON : _URC_END_OF_STACK;
+      self.can_pass = is_runtime || !self.is_past_handlers || file.address == self.library;
+      return self.can_pass ? _URC_NO_REASON : _URC_END_OF_STACK;
     }
     uintptr_t guard, library;
-    bool is_past_handlers, has_arrived;
+    bool is_past_handlers, can_pass;
   };
   const LoadedFile own = file_of(reinterpret_cast<uintptr_t>(&owns_frames_up_to));
   Walk walk{reinterpret_cast<uintptr_t>(guard), own.address, false, false};
   _Unwind_Backtrace(Walk::visit, &walk);
-  return walk.is_past_handlers && walk.has_arrived;
+  return walk.is_past_handlers && walk.can_pass;
 }
 #else
 inline bool owns_frames_up_to(const void*) { return false; }
