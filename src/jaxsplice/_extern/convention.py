@@ -165,7 +165,7 @@ def build_caller(signature: Signature, function: Foreign) -> tuple[str, int]:
         "#include <jaxsplice/glue.h>\n"
         "JS_FUNCTION(Forward, forward);\n"
         "JS_EXPORT int js_extern(JsCall* call) {\n"
-        "  return js::detail::guarded(call->context, [&] {\n"
+        '  return js::detail::guarded(call->context, "a function of js.extern", [&] {\n'
         f"    return js::detail::run<Forward, js::detail::Data{glue.readers(parameters)}>(*call);\n"
         "  });\n"
         "}\n"

@@ -23,20 +23,23 @@ struct Launcher : Kernel {
   static constexpr bool matches = Kernel::matches && !(UsesArrays && Kernel::kPlain);
   // A jump to the entry point's guard would leave a launch's error for the next call to find.
   static int call(const JsCall& call) {
-    return check_launches(call, detail::guarded(call.context, [&] { return Kernel::call(call); }));
+    const auto run = [&] { return Kernel::call(call); };
+    return check_launches(call, detail::guarded(call.context, current_title(), run));
   }
 };
 
 template <class Plain>
 struct DeviceLifetime : Plain {
   // An object whose constructor ignored a failed allocation or launch is not handed out.
-  static int construct(JsCall& call) {
-    if (const int status = Plain::construct(call)) return check_launches(call, status);
+  static int construct(JsCall& call, const char* title) {
+    if (const int status = Plain::construct(call, title)) return check_launches(call, status);
     if (check_launches(call, 0) == 0) return 0;
-    destroy(call);
+    destroy(call, title);
     return 1;
   }
-  static int destroy(const JsCall& call) { return check_launches(call, Plain::destroy(call)); }
+  static int destroy(const JsCall& call, const char* title) {
+    return check_launches(call, Plain::destroy(call, title));
+  }
 };
 
 }  // namespace js::detail
