@@ -10,6 +10,7 @@ import jaxsplice as js
 from jaxsplice._autodiff.looks_linear import looks_linear
 
 X, G, DG = np.float32([[0.5, -1, 2], [1, -2, 3], [0.3, 0.7, -1.1]])
+_add = js.host("add(a: f32, b: f32) -> f32")(np.add)
 
 
 def _thrice(step, *carry):
@@ -28,11 +29,15 @@ LINEAR = {
     "in a while_loop": lambda g, x: _thrice(lambda a, b: (a * b + g, b + 1), g, x),
     "among zeros": lambda g, x: sum([jnp.where(x > 0, g, 0), jnp.pad(g[1:], (0, 1))]),
     "added to zeros": lambda g, x: jnp.zeros(3).at[jnp.array([0, 0, 2])].add(g),
+    "taken": lambda g, x: jnp.take(g, jnp.argsort(x)).at[0].multiply(x[1]),
     "a pullback": lambda g, x: jax.vjp(lambda x: jnp.sort(x) * x.max(), x)[1](g)[0],
 }
 WITH_OFFSET = {
     "decay": lambda g, x: g + x / 10,
     "where": lambda g, x: jnp.where(x > 0, g, x),
+    "at.multiply": lambda g, x: x.at[0].multiply(g[0]),
+    "fill": lambda g, x: jnp.take(g, jnp.array([0, 1, 7]), fill_value=1.0),
+    "a kernel of a constant zero": lambda g, x: g + _add(x, 0.0),
     "set": lambda g, x: g.at[0].set(1),
     "scan": lambda g, x: lax.scan(lambda c, _: (c + g, None), x, length=2)[0],
     "cond": lambda g, x: lax.cond(x[0] > 1, lambda: g, lambda: x),
@@ -77,3 +82,43 @@ def test_a_kernel_that_is_given_a_zero_cotangent_adds_no_offset():
     scale = js.host("scale(a: f32, g: f32) -> f32")(np.multiply)
     both.defvjp(lambda x: (both(x), None), lambda _, g: (scale(2.0, g[0]) + scale(3.0, g[1]),))
     assert jax.jacfwd(jax.vjp(lambda x: both(x)[0], 1.0)[1])(1.0) == (2,)
+
+
+def _kernel(function, rule, in_jax):
+    """An op with one rule, which is that of `in_jax`."""
+    op = js.host("ruled(g: f32) -> f32")(function)
+    if rule == "jvp":
+        op.defjvp(lambda at, along: (op(*at), jax.jvp(in_jax, tuple(at), tuple(along))[1]))
+    elif rule == "vjp":
+        op.defvjp(lambda g: (op(g), g), lambda g, c: jax.vjp(in_jax, g)[1](c))
+    else:
+        op.defreference(in_jax)
+    return op
+
+
+def _inside_a_pullback(op):
+    return lambda g, x: jax.vjp(op, x)[1](g)[0]
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp", "reference"])
+def test_a_kernel_whose_rule_is_linear_removes_nothing(rule):
+    triple = _kernel(lambda g: 3 * g, rule, lambda g: 3 * g)
+    np.testing.assert_allclose(_pushed(lambda g, x: triple(g)), 6 * DG, rtol=1e-6)
+    np.testing.assert_allclose(_pushed(_inside_a_pullback(triple)), 6 * DG, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp", "reference"])
+def test_a_kernel_whose_rule_is_not_linear_is_not_taken_to_be(rule):
+    clip = _kernel(lambda g: np.clip(g, -1, 1), rule, lambda g: jnp.clip(g, -1, 1))
+    outer = js.host("outer(x: f32) -> f32")(lambda x: x)
+    outer.defvjp(lambda x: (outer(x), None), lambda _, g: (clip(_add(g, g)),))
+    for bwd in (lambda g, x: clip(g), _inside_a_pullback(outer)):
+        with pytest.raises(js.Error, match="b is differentiated with respect to 'x'"):
+            _pushed(bwd)
+
+
+@pytest.mark.parametrize("rule", ["jvp", "vjp"])
+def test_a_kernel_whose_rule_passes_straight_through_is_not_taken_to_be_linear(rule):
+    rounded = _kernel(np.round, rule, lambda g: g)
+    with pytest.raises(js.Error, match="b is differentiated with respect to 'x'"):
+        _pushed(lambda g, x: rounded(g))

@@ -198,6 +198,11 @@ class Linear(Function):
             return None
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
+        if not all(nonzero):
+            every = jax.make_jaxpr(
+                lambda *given: avals.filled_among(scattered(nonzero, given), self.results, given)
+            )(*given).out_avals
+            jaxpr = trace(self.title, self.backward, (residuals, every)).jaxpr
         return Pullback(self, nonzero, gives, jaxpr)
 
 
@@ -231,7 +236,8 @@ class Pullback(Function):
     linear: Linear
     takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
     gives: Mask  # Likewise, among those of the perturbed operands.
-    traced: Jaxpr = field(compare=False)  # `backward`, of the residuals and those cotangents.
+    # `backward`, of the residuals and all cotangents. A zero among those would pass for a constant.
+    traced: Jaxpr = field(compare=False)
 
     @property
     def title(self) -> str:
@@ -286,7 +292,7 @@ class Pullback(Function):
         if not any(self.split_operands(perturbed).cotangents):
             return False
         _, inputs = parts(self.traced.invars, len(self.linear.residuals))
-        lacking = any(map(lacks_rule, functions_fed_by(self.traced, inputs)))
+        lacking = any(map(lacks_rule, functions_fed_by(self.traced, only(self.takes, inputs))))
         return lacking and looks_linear(self.traced, inputs, strictly=True)
 
     def is_exact_in_reverse_alone(self, perturbed: Mask) -> bool:
@@ -329,7 +335,7 @@ class Pullback(Function):
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
         _, inputs = parts(self.traced.invars, len(self.linear.residuals))
-        if not looks_linear(self.traced, only(wanted.cotangents, inputs)):
+        if not looks_linear(self.traced, only(wanted.cotangents, only(self.takes, inputs))):
             raise Error(
                 f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
                 " something to the cotangent that is not linear, such as clipping or comparing it."

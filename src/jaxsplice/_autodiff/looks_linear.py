@@ -1,12 +1,13 @@
-"""Tells from a rule's jaxpr whether it is linear in some inputs. Our own ops are taken to be.
+"""Tells from a rule's jaxpr whether it is linear in some inputs.
 
-It follows the inputs through calls and control flow, and asks JAX about any other operation.
+It follows the inputs through calls and control flow, and asks JAX about any other operation. An op
+of ours is taken to be linear, unless its rules cast doubt on that.
 """
 
 import enum
 import functools
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +15,11 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
-from jaxsplice._core.function import call_p, jvp_p
+from jaxsplice._core.function import Function, call_p, jvp_p, trace
 from jaxsplice._core.masks import Mask, only, parts, replaced
+from jaxsplice._errors import Error
 from jaxsplice._jax import rules
+from jaxsplice._ops.call import Call
 
 
 class _Terms(enum.Flag):
@@ -35,17 +38,18 @@ class _NotLinear(Exception):
 
 
 def looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
-    """Unless `strictly`, the results may have an offset, which a transpose ignores."""
+    """Unless `strictly`, any op of ours passes, and so does an offset, as in a transpose."""
     given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in jaxpr.invars)
     try:
-        results = _Reader().results(rules.without_dead_code(jaxpr), given)
+        results = _Reader(strictly).results(rules.without_dead_code(jaxpr), given)
     except _NotLinear:
         return False
     return not (strictly and _Terms.OFFSET in _sum(results))
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, strictly: bool) -> None:
+        self.strictly = strictly
         self.transposes = functools.cache(_transposes)  # A loop's body is read several times.
 
     def results(self, jaxpr: Jaxpr, given: _Values) -> _Values:
@@ -66,6 +70,8 @@ class _Reader:
         return tuple(map(read, jaxpr.outvars))
 
     def equation(self, eqn: JaxprEqn, given: _Values) -> _Values:
+        if eqn.primitive in (call_p, jvp_p):
+            return self.op(eqn.params["function"], given)
         bodies = list(jaxprs_in_params(eqn.params))
         if eqn.primitive is primitives.device_put_p:  # It moves each array by itself.
             return given
@@ -98,12 +104,26 @@ class _Reader:
             if carries == before:
                 return carries + ys
 
+    def op(self, function: Function, given: _Values) -> _Values:
+        moving = tuple(_Terms.LINEAR in each for each in given)
+        places, count = set(only(moving, range(len(given)))), len(function.results)
+        for group in function.linear_groups():
+            if places <= set(group) and (places or not any(given[index] for index in group)):
+                return (_sum(given[index] for index in group),) * count
+        if not places:
+            return (_Terms.OFFSET,) * count
+        if self.strictly:
+            if meaning := function.reference if isinstance(function, Call) else function.one_item:
+                return self.results(_live(function, meaning, function.operands), given)
+            if _has_doubtful_rule(function, moving):
+                raise _NotLinear
+        return (_sum(only(moving, given)),) * count
+
     def operation(self, eqn: JaxprEqn, given: _Values) -> _Terms:
         """The terms of all results of an equation that holds no code for us to follow."""
         moving = tuple(_Terms.LINEAR in each for each in given)
-        ours = eqn.primitive in (call_p, jvp_p)
         if any(moving):
-            if not (ours or self.transposes(eqn, moving)):
+            if not self.transposes(eqn, moving):
                 raise _NotLinear
             linear = moving
         elif eqn.primitive is primitives.convert_element_type_p:
@@ -111,16 +131,56 @@ class _Reader:
         else:  # What is linear in zeros is zero.
             pairs = zip(given, _may_be_terms(eqn), strict=True)
             linear = tuple(terms == _ZERO and may for terms, may in pairs)
-            if not (any(linear) and (ours or self.transposes(eqn, linear))):
+            if not (any(linear) and self.transposes(eqn, linear)):
                 return _Terms.OFFSET
         # If it is linear in a further operand as well, that one is a term and not a factor.
         added = (
             terms
             for index, (terms, may) in enumerate(zip(given, _may_be_terms(eqn), strict=True))
-            if terms == _Terms.OFFSET and may and not ours
+            if terms == _Terms.OFFSET and may
             if self.transposes(eqn, (*linear[:index], True, *linear[index + 1 :]))
         )
-        return _sum([*only(linear, given), *added])
+        return _sum([*only(linear, given), *added, _left_untouched(eqn, given)])
+
+
+def _left_untouched(eqn: JaxprEqn, given: _Values) -> _Terms:
+    """The terms of entries that no index reaches, which JAX transposes as if they were zero."""
+    if eqn.primitive is primitives.scatter_mul_p:
+        return given[0]
+    fill = eqn.params["fill_value"] if eqn.primitive is primitives.gather_p else None
+    return _ZERO if fill is None or np.isnan(fill) else _of_constant(fill)  # A NaN will be seen.
+
+
+def _live(op: Function, code: Callable[..., object], types: Sequence[object]) -> Jaxpr:
+    try:
+        return rules.without_dead_code(trace(op.title, code, types).jaxpr)
+    except Error as error:
+        raise _NotLinear from error
+
+
+def _has_doubtful_rule(op: Function, moving: Mask) -> bool:
+    """Whether the op's derivative in some operands reads them, as that of a clip does.
+
+    One that passes straight through, as for rounding, tells nothing of what the op computes.
+    """
+    forward, reverse = op.forward_rule(moving), op.reverse_rule(moving)
+    derivatives = []
+    if forward:
+        types = (op.operands, only(moving, op.operands))
+        derivatives.append(_live(op, lambda at, along: forward(at, along)[1], types))
+    if reverse:
+        types = (op.operands, only(op.differentiable, op.results))
+        derivatives.append(
+            _live(op, lambda at, g: reverse.backward(reverse.forward(*at)[1], g), types)
+        )
+    return bool(derivatives) and all(not each.eqns or _reads(each, moving) for each in derivatives)
+
+
+def _reads(jaxpr: Jaxpr, leading: Mask) -> bool:
+    """Whether a jaxpr uses any of these among its first inputs."""
+    atoms = (*jaxpr.outvars, *(each for eqn in jaxpr.eqns for each in eqn.invars))
+    used = {each for each in atoms if isinstance(each, Var)}
+    return not used.isdisjoint(only(leading, jaxpr.invars[: len(leading)]))
 
 
 def _of_constant(value: object) -> _Terms:

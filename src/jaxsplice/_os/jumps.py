@@ -10,10 +10,11 @@ from pathlib import Path
 
 from jaxsplice._os import elf
 
-# The runtimes of C, C++, Fortran and OpenMP. Any other library may have threads and locks inside.
+# The runtimes of C, C++, Fortran, OpenMP and the sanitizers. Any other library may have threads and
+# locks inside.
 _RUNTIME = re.compile(
-    r"(lib(c|m|mvec|dl|rt|pthread|gcc_s|unwind|stdc\+\+|c\+\+|c\+\+abi|gfortran|quadmath|g?omp)"
-    r"|ld-linux[\w-]*)\.so[.\d]*"
+    r"(lib(c|m|mvec|dl|rt|pthread|gcc_s|unwind|stdc\+\+|c\+\+|c\+\+abi|gfortran|quadmath|g?omp"
+    r"|(a|l|t|ub)san)|ld-linux[\w-]*)\.so[.\d]*"
 )
 # Their ways to start a thread, to wait for one, or to reach further code. The handler itself can
 # tell whether it is in an OpenMP parallel region.
