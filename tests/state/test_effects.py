@@ -89,6 +89,37 @@ def test_a_checkpoint_of_a_scan_with_a_tap_and_a_reference(jit):
     assert (seen, factor[...]) == ([1, 2, 6], 4)
 
 
+COUNTING_LOOPS = {
+    "scan of the argument": lambda step, x: lax.fori_loop(0, 3, lambda _, c: step(c), x),
+    "scan of a constant": lambda step, x: x * lax.fori_loop(0, 3, lambda _, c: step(c), 1.0),
+    "while_loop": lambda step, x: x * lax.while_loop(lambda c: c < 8, step, 1.0),
+    "in a jit": lambda step, x: jax.jit(lambda: lax.fori_loop(0, 3, lambda _, c: step(c), x))(),
+}
+
+
+@pytest.mark.parametrize("name", COUNTING_LOOPS)
+def test_a_checkpoint_sees_what_a_loop_with_a_tap_wrote_to_a_reference(jit, name):
+    seen = []
+
+    def f(x):
+        count = jax.new_ref(0.0)
+
+        def step(c):
+            count[...] += 1
+            js.tap(seen.append, c)
+            return 2 * c
+
+        return COUNTING_LOOPS[name](step, x) * count[...]
+
+    if name == "while_loop":  # The reference has a tangent, so the loop is differentiated.
+        with pytest.raises(js.Error, match=r"while_loop .* cannot be linearized"):
+            jit(jax.grad(jax.checkpoint(f)))(1.0)
+        return
+    assert jit(jax.grad(jax.checkpoint(f)))(1.0) == 8 * 3
+    js.sync()
+    assert seen == [1, 2, 4]
+
+
 def with_a_callback(f):
     return lambda *args: (jax.debug.callback(lambda: None), f(*args))[1]
 

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import jax
 from jax import Array
-from jax.extend.core import Effect, JaxprEqn, Primitive, Var, jaxpr_as_fun
+from jax.extend.core import Effect, Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, jaxprs_in_params
 from jax.lax import scan_p, while_p
 
 from jaxsplice._errors import Error
@@ -37,6 +37,7 @@ def patch_derivatives() -> None:
     ORDER.require()
     _patch_checkpoint(scan_p, _split_scan)
     _patch_checkpoint(while_p, lambda policy, unknown, eqn: _refuse_while(eqn.effects))
+    _patch_references()
     _patch_while()
     _patch_unused(_checkpoint_p)
     _patch_unused(rules.high_level_p)
@@ -124,15 +125,10 @@ def _patch_checkpoint(
 
 
 def _split_scan(policy: Policy, unknown: Sequence[bool], eqn: JaxprEqn) -> object:
-    """Moves the checkpoint from around the scan to its body, which redoes no ordered call.
-
-    A body that has a reference redoes nothing, since the two passes could not share one.
-    """
+    """Moves the checkpoint from around the scan to its body, which redoes no ordered call."""
     body = eqn.params["jaxpr"]
     with eqn.ctx.manager:
-        step = jaxpr_as_fun(body)
-        if not any(isinstance(each, jax.ref.AbstractRef) for each in body.in_avals):
-            step = jax.checkpoint(lambda *xs: jaxpr_as_fun(body)(*xs), policy=policy)
+        step = jax.checkpoint(lambda *xs: jaxpr_as_fun(body)(*xs), policy=policy)
         params = {**eqn.params, "jaxpr": jax.make_jaxpr(step)(*body.in_avals)}
         scan = rules.trace_like(eqn, lambda *xs: scan_p.bind(*xs, **params))
         first, second, late, types = _split_jaxpr(scan, list(unknown), False)
@@ -144,6 +140,32 @@ def _split_scan(policy: Policy, unknown: Sequence[bool], eqn: JaxprEqn) -> objec
         eqn, second, [*residuals, *compress(eqn.invars, unknown)], list(compress(eqn.outvars, late))
     )
     return forward, backward, late, late, residuals
+
+
+def _patch_references() -> None:
+    """Makes a checkpoint a plain call, if one of its loops has ordered calls and a reference.
+
+    That loop is not run again, so the code around it would find the reference without its writes.
+    """
+    own = _checkpoint_p.bind
+
+    def bind(*operands: Array, jaxpr: Jaxpr, **params: Any) -> Sequence[Array]:
+        if _has_ordered_loop_with_reference(jaxpr):
+            return jax.core.eval_jaxpr(jaxpr, (), *operands)
+        return own(*operands, jaxpr=jaxpr, **params)
+
+    _checkpoint_p.bind = bind
+
+
+def _has_ordered_loop_with_reference(jaxpr: Jaxpr) -> bool:
+    def has(eqn: JaxprEqn) -> bool:
+        if eqn.primitive in (scan_p, while_p) and any(
+            isinstance(each.aval, jax.ref.AbstractRef) for each in eqn.invars
+        ):
+            return True
+        return any(map(_has_ordered_loop_with_reference, jaxprs_in_params(eqn.params)))
+
+    return ORDERED in jaxpr.effects and any(has(e) for e in jaxpr.eqns if ORDERED in e.effects)
 
 
 def _patch_while() -> None:
