@@ -268,3 +268,16 @@ def test_fortrans_stop(tmp_path):
     for x, status in [(-7.0, 7), (-8.0, 1), (-9.0, 9)]:
         found, printed = ended(f"{build}\nlib.halve({x}).item()")
         assert found == status and "jaxsplice: halve: Fortran's STOP" in printed
+
+
+def test_a_procedure_that_has_stopped_runs_again_under_gfortrans_checks(tmp_path):
+    require(shutil.which("gfortran"), "gfortran")
+    path = tmp_path / "halve.f90"
+    path.write_text(FORTRAN)
+    options = f"sources=[{str(path)!r}], flags='-fcheck=all', parallel=False"
+    code = f"""
+    sure = js.native({SURE!r}, "sure(x: f32) -> f32", {options}).sure
+    fails(sure, -3.0, match="Fortran's STOP 3")
+    print(sure(3.0))
+    """
+    assert run_python(code, prelude=PRELUDE).split() == ["1.5"]

@@ -70,6 +70,11 @@ def test_the_older_partitioner_runs_ordered_calls_and_refuses_what_it_aborts_on(
             jax.jit(failing.on_shards(failing.op, mesh, axis_names={"x"}))(x)
         assert jax.jit(failing.on_shards(failing.op, mesh))(x) == x.sum() / 2
 
+        empty = put(mesh, np.ones((4, 0), np.float32), "x")
+        jax.jit(lambda x: js.tap(seen.append, x, after=x) or x)(empty)
+        js.sync()
+        assert seen[-1].shape == (4, 0)
+
         empty = put(make_mesh("explicit", x=4), np.ones((4, 0), np.float32), "x")
         for call in (failing.Halver().half, lambda x: js.tap(print, through=x)):
             with pytest.raises(js.Error, match="has an empty array .* jax_use_shardy_partitioner"):

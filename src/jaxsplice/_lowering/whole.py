@@ -1,8 +1,10 @@
 """Runs code on every device with the whole of its arguments, in a shard_map of our own."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 from jax.core import ShapedArray
 from jax.extend.mlir import ir
@@ -18,14 +20,26 @@ def lower(
     """Emits `body` where a shard_map holds every axis of `mesh_of(context)`."""
     mesh = mesh_of(context)
     if free := set(mesh.auto_axes):
-        whole = PartitionSpec()
-        body = jax.shard_map(
-            body, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=free, check_vma=False
-        )
+        body = functools.partial(_gathered, body, mesh, free)
         values = list(map(_set_apart, values))
     with jax.sharding.use_abstract_mesh(mesh), meshes.untracked_varying_axes():
         plain = [ShapedArray(aval.shape, aval.dtype) for aval in context.operands]
         return context.with_types(plain, context.results).lower(body, values)
+
+
+def _gathered(
+    body: Callable[..., list[Array]], mesh: AbstractMesh, axes: set[str], *operands: Array
+) -> list[Array]:
+    """Empty arrays do not cross the shard_map, since XLA's older partitioner may abort on them."""
+
+    def inside(*given: Array | None) -> list[Array]:
+        pairs = zip(given, operands, strict=True)
+        return body(*(jnp.zeros(like.shape, like.dtype) if x is None else x for x, like in pairs))
+
+    whole = PartitionSpec()
+    return jax.shard_map(
+        inside, mesh=mesh, in_specs=whole, out_specs=whole, axis_names=axes, check_vma=False
+    )(*(None if 0 in x.shape else x for x in operands))
 
 
 def _set_apart(value: ir.Value) -> ir.Value:

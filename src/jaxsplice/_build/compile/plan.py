@@ -191,6 +191,8 @@ def _source_unit(
         # Without -frecursive, large local arrays are static and shared between threads.
         base = ["-frecursive" if request.parallel else "-fautomatic", f"-I{path.parent}"]
         base += [f"-I{folder}" for folder in (*request.include_dirs, *found.include_dirs)]
+        if any(flag.startswith("-fcheck=") for flag in own):
+            own.append("-fcheck=no-recursion")  # It would count a call that has stopped as running.
     else:
         base = [*(_CXX if language is Language.CXX else ["-fexceptions"])]
         base += search_flags(request, found)
