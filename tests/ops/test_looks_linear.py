@@ -29,6 +29,8 @@ LINEAR = {
     "in a while_loop": lambda g, x: _thrice(lambda a, b: (a * b + g, b + 1), g, x),
     "among zeros": lambda g, x: sum([jnp.where(x > 0, g, 0), jnp.pad(g[1:], (0, 1))]),
     "added to zeros": lambda g, x: jnp.zeros(3).at[jnp.array([0, 0, 2])].add(g),
+    "among NumPy's zeros": lambda g, x: jnp.where(x > 0, g, np.zeros(3, "f")),
+    "through a barrier": lambda g, x: jnp.multiply(*lax.optimization_barrier((g, x))),
     "taken": lambda g, x: jnp.take(g, jnp.argsort(x)).at[0].multiply(x[1]),
     "a pullback": lambda g, x: jax.vjp(lambda x: jnp.sort(x) * x.max(), x)[1](g)[0],
 }
@@ -72,9 +74,9 @@ def test_any_other_rule_needs_one_for_its_kernel(name):
 
 @pytest.mark.parametrize("name", LINEAR | WITH_OFFSET)
 def test_an_offset_is_noticed(name):
-    jaxpr = jax.make_jaxpr((LINEAR | WITH_OFFSET)[name])(G, X).jaxpr
-    assert looks_linear(jaxpr, jaxpr.invars[:1])
-    assert looks_linear(jaxpr, jaxpr.invars[:1], strictly=True) == (name in LINEAR)
+    jaxpr = jax.make_jaxpr((LINEAR | WITH_OFFSET)[name])(G, X)
+    assert looks_linear(jaxpr, jaxpr.jaxpr.invars[:1])
+    assert looks_linear(jaxpr, jaxpr.jaxpr.invars[:1], strictly=True) == (name in LINEAR)
 
 
 def test_a_kernel_that_is_given_a_zero_cotangent_adds_no_offset():
@@ -91,6 +93,8 @@ def _kernel(function, rule, in_jax):
         op.defjvp(lambda at, along: (op(*at), jax.jvp(in_jax, tuple(at), tuple(along))[1]))
     elif rule == "vjp":
         op.defvjp(lambda g: (op(g), g), lambda g, c: jax.vjp(in_jax, g)[1](c))
+    elif rule == "transpose":
+        op.deftranspose(lambda c, g: in_jax(c), wrt="g")
     else:
         op.defreference(in_jax)
     return op
@@ -100,8 +104,8 @@ def _inside_a_pullback(op):
     return lambda g, x: jax.vjp(op, x)[1](g)[0]
 
 
-@pytest.mark.parametrize("rule", ["jvp", "vjp", "reference"])
-def test_a_kernel_whose_rule_is_linear_removes_nothing(rule):
+@pytest.mark.parametrize("rule", ["transpose", "reference"])
+def test_a_kernel_that_is_shown_to_be_linear_removes_nothing(rule):
     triple = _kernel(lambda g: 3 * g, rule, lambda g: 3 * g)
     np.testing.assert_allclose(_pushed(lambda g, x: triple(g)), 6 * DG, rtol=1e-6)
     np.testing.assert_allclose(_pushed(_inside_a_pullback(triple)), 6 * DG, rtol=1e-6)
@@ -118,7 +122,31 @@ def test_a_kernel_whose_rule_is_not_linear_is_not_taken_to_be(rule):
 
 
 @pytest.mark.parametrize("rule", ["jvp", "vjp"])
-def test_a_kernel_whose_rule_passes_straight_through_is_not_taken_to_be_linear(rule):
-    rounded = _kernel(np.round, rule, lambda g: g)
+@pytest.mark.parametrize(
+    ("function", "in_jax"),
+    [(np.round, lambda g: g), (np.sign, jnp.sign), (lambda g: 3 * g + 1, lambda g: 3 * g + 1)],
+    ids=["straight through", "steps", "offset"],
+)
+def test_a_constant_derivative_does_not_show_that_a_kernel_is_linear(rule, function, in_jax):
+    op = _kernel(function, rule, in_jax)
     with pytest.raises(js.Error, match="b is differentiated with respect to 'x'"):
-        _pushed(lambda g, x: rounded(g))
+        _pushed(lambda g, x: op(g))
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_a_rule_may_insist_on_a_symbolic_zero(reference):
+    both = js.host("both(x: f32) -> (f32, f32)")(lambda x: (np.sin(x), x))
+    scale = js.host("scale(a: f32, g: f32) -> f32")(np.multiply)
+
+    def bwd(x, g):
+        if not isinstance(g[1], jax.custom_derivatives.SymbolicZero):
+            raise NotImplementedError("the second result has no derivative")
+        return (scale(jnp.cos(x), g[0]),)
+
+    both.defvjp(lambda x: (both(x.value), x.value), bwd, symbolic_zeros=True)
+    if reference:
+        both.defreference(lambda x: (jnp.sin(x), x))
+    pullback = jax.vjp(lambda x: both(x)[0], 0.5)[1]
+    np.testing.assert_allclose([pullback(1.0), jax.jacfwd(pullback)(2.0)], np.cos(0.5), rtol=1e-6)
+    with pytest.raises(NotImplementedError, match="the second result"):
+        jax.grad(lambda x: both(x)[1])(0.5)

@@ -8,7 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import Jaxpr
+from jax.extend.core import ClosedJaxpr
 
 from jaxsplice._autodiff.forward import Jvp
 from jaxsplice._autodiff.looks_linear import looks_linear
@@ -191,32 +191,39 @@ class Linear(Function):
             found.append(present(results))
             return without_gaps(results)
 
-        jaxpr = trace(self.title, backward, (residuals, given)).jaxpr
-        _, inputs = parts(jaxpr.invars, len(residuals))
-        opaque = any(map(_lacks_forward_rule, functions_fed_by(jaxpr, inputs)))
+        jaxpr = trace(self.title, backward, (residuals, given))
+        _, inputs = parts(jaxpr.jaxpr.invars, len(residuals))
+        opaque = any(map(_lacks_rules, functions_fed_by(jaxpr.jaxpr, inputs)))
         if jaxpr.effects or not (opaque or self.cached):
             return None
         # A cotangent that is zero here need not have a zero derivative in the reference.
         gives = (True,) * len(found[0]) if self.cached else found[0]
         if not all(nonzero):
-            every = jax.make_jaxpr(
-                lambda *given: avals.filled_among(scattered(nonzero, given), self.results, given)
-            )(*given).out_avals
-            jaxpr = trace(self.title, self.backward, (residuals, every)).jaxpr
+            jaxpr = self._of_all_cotangents(nonzero, residuals, given)
         return Pullback(self, nonzero, gives, jaxpr)
 
+    def _of_all_cotangents(
+        self, nonzero: Mask, residuals: Sequence[ShapedArray], given: Sequence[ShapedArray]
+    ) -> ClosedJaxpr:
+        def every(*given: Array) -> list[Array]:
+            return avals.filled_among(scattered(nonzero, given), self.results, given)
 
-def _lacks_forward_rule(function: Function) -> bool:
+        def of_some(residuals: Sequence[Array], cotangents: Sequence[Array]) -> object:
+            return self.backward(residuals, scattered(nonzero, only(nonzero, cotangents)))
+
+        types = residuals, jax.make_jaxpr(every)(*given).out_avals
+        try:
+            return trace(self.title, self.backward, types)
+        except Exception:  # A rule with symbolic zeros may insist on some.
+            return trace(self.title, of_some, types)
+
+
+def _lacks_rules(function: Function) -> bool:
     if not isinstance(function, Call):
         return False
     own = function.definition
-    return not (own.jvp.get() or own.reference.get() or own.transposes.get() or own.automatic.get())
-
-
-def _lacks_reverse_rule(function: Function) -> bool:
-    if not isinstance(function, Call):
-        return False
-    return _lacks_forward_rule(function) and not function.definition.vjp.get()
+    rules = own.jvp, own.vjp, own.reference, own.transposes, own.automatic
+    return not any(each.get() for each in rules)
 
 
 class _PullbackOperands(NamedTuple, Generic[T]):
@@ -237,7 +244,7 @@ class Pullback(Function):
     takes: Mask  # The cotangents that are not zero, among those of the differentiable results.
     gives: Mask  # Likewise, among those of the perturbed operands.
     # `backward`, of the residuals and all cotangents. A zero among those would pass for a constant.
-    traced: Jaxpr = field(compare=False)
+    traced: ClosedJaxpr = field(compare=False)
 
     @property
     def title(self) -> str:
@@ -287,22 +294,18 @@ class Pullback(Function):
         found = reverse.backward(reverse.forward(*primals)[1], scattered(self.takes, cotangents))
         return avals.varying_as(filled(only(self.gives, found), self.results), operands)
 
-    def _leans_on_linearity(self, perturbed: Mask, lacks_rule: Callable[[Function], bool]) -> bool:
+    def _leans_on_linearity(self, perturbed: Mask) -> bool:
         """Whether cotangents move through an op that lacks a rule, and nothing nonlinear shows."""
         if not any(self.split_operands(perturbed).cotangents):
             return False
-        _, inputs = parts(self.traced.invars, len(self.linear.residuals))
-        lacking = any(map(lacks_rule, functions_fed_by(self.traced, only(self.takes, inputs))))
+        _, inputs = parts(self.traced.jaxpr.invars, len(self.linear.residuals))
+        fed = functions_fed_by(self.traced.jaxpr, only(self.takes, inputs))
+        lacking = any(map(_lacks_rules, fed))
         return lacking and looks_linear(self.traced, inputs, strictly=True)
-
-    def is_exact_in_reverse_alone(self, perturbed: Mask) -> bool:
-        """Whether the cotangents pass through an op whose only rule is a VJP, which may clip."""
-        guesses = self._leans_on_linearity(perturbed, _lacks_forward_rule)
-        return guesses and self.reverse_rule(perturbed) is not None
 
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
-        if not self._leans_on_linearity(perturbed, _lacks_forward_rule):
+        if not self._leans_on_linearity(perturbed):
             return jvp_of(self.one_item, perturbed)
         others = residuals + primals + (False,) * len(cotangents)
 
@@ -321,7 +324,7 @@ class Pullback(Function):
 
     def reverse_rule(self, perturbed: Mask) -> Reverse | None:
         # With none, reverse mode transposes the forward rule.
-        leans = self._leans_on_linearity(perturbed, _lacks_reverse_rule)
+        leans = self._leans_on_linearity(perturbed)
         return None if leans else super().reverse_rule(perturbed)
 
     def transpose(
@@ -334,7 +337,7 @@ class Pullback(Function):
         wanted = self.split_operands(linear)
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
-        _, inputs = parts(self.traced.invars, len(self.linear.residuals))
+        _, inputs = parts(self.traced.jaxpr.invars, len(self.linear.residuals))
         if not looks_linear(self.traced, only(wanted.cotangents, only(self.takes, inputs))):
             raise Error(
                 f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
@@ -344,10 +347,7 @@ class Pullback(Function):
 
         def one_item(values: list[Array | None], tangents: Cotangents) -> Sequence[Array | None]:
             point = avals.filled_among(values, self.operands, without_gaps(values + tangents))
-            if (
-                not self._leans_on_linearity(linear, _lacks_reverse_rule)
-                or self.linear.jvp.way is None
-            ):
+            if not self._leans_on_linearity(linear) or self.linear.jvp.way is None:
                 reverse = vjp_of(self._from_residuals, linear)
                 return reverse.backward(reverse.forward(*point)[1], tangents)
             at, types = self.split_operands(point), self.linear.split_operands(self.linear.operands)

@@ -1,21 +1,22 @@
 """Tells from a rule's jaxpr whether it is linear in some inputs.
 
 It follows the inputs through calls and control flow, and asks JAX about any other operation. An op
-of ours is taken to be linear, unless its rules cast doubt on that.
+of ours that has no rule is taken to be linear.
 """
 
 import enum
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
 from jaxsplice._core.function import Function, call_p, jvp_p, trace
+from jaxsplice._core.levels import ItemFunction
 from jaxsplice._core.masks import Mask, only, parts, replaced
 from jaxsplice._errors import Error
 from jaxsplice._jax import rules
@@ -37,11 +38,11 @@ class _NotLinear(Exception):
     """An operation does something else to a value that depends on the inputs."""
 
 
-def looks_linear(jaxpr: Jaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
+def looks_linear(code: ClosedJaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
     """Unless `strictly`, any op of ours passes, and so does an offset, as in a transpose."""
-    given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in jaxpr.invars)
+    given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in code.jaxpr.invars)
     try:
-        results = _Reader(strictly).results(rules.without_dead_code(jaxpr), given)
+        results = _Reader(strictly).live_results(code, given)
     except _NotLinear:
         return False
     return not (strictly and _Terms.OFFSET in _sum(results))
@@ -52,12 +53,14 @@ class _Reader:
         self.strictly = strictly
         self.transposes = functools.cache(_transposes)  # A loop's body is read several times.
 
-    def results(self, jaxpr: Jaxpr, given: _Values) -> _Values:
+    def live_results(self, code: ClosedJaxpr, given: _Values) -> _Values:
+        return self.results(rules.without_dead_code(code.jaxpr), given, code.consts)
+
+    def results(self, jaxpr: Jaxpr, given: _Values, constants: Sequence[object] = ()) -> _Values:
         known = dict(zip(jaxpr.invars, given, strict=True))
         # In JAX 0.10 a jaxpr does not hold the values of its constants.
-        known.update(
-            zip(jaxpr.constvars, map(_of_constant, getattr(jaxpr, "consts", ())), strict=False)
-        )
+        constants = getattr(jaxpr, "consts", constants)
+        known.update(zip(jaxpr.constvars, map(_of_constant, constants), strict=False))
 
         def read(atom: Var | Literal) -> _Terms:
             if isinstance(atom, Literal):
@@ -73,8 +76,8 @@ class _Reader:
         if eqn.primitive in (call_p, jvp_p):
             return self.op(eqn.params["function"], given)
         bodies = list(jaxprs_in_params(eqn.params))
-        if eqn.primitive is primitives.device_put_p:  # It moves each array by itself.
-            return given
+        if eqn.primitive in (primitives.device_put_p, jax.lax.optimization_barrier_p):
+            return given  # These pass on each array by itself.
         if eqn.primitive is primitives.cond_p:
             branches = [self.results(body, given[1:]) for body in bodies]
             return tuple(map(_sum, zip(*branches, strict=True)))
@@ -114,9 +117,9 @@ class _Reader:
             return (_Terms.OFFSET,) * count
         if self.strictly:
             if meaning := function.reference if isinstance(function, Call) else function.one_item:
-                return self.results(_live(function, meaning, function.operands), given)
-            if _has_doubtful_rule(function, moving):
-                raise _NotLinear
+                return self.live_results(_traced(function, meaning), given)
+            if function.forward_rule(moving) or function.reverse_rule(moving):
+                raise _NotLinear  # A derivative shows neither an offset nor a step.
         return (_sum(only(moving, given)),) * count
 
     def operation(self, eqn: JaxprEqn, given: _Values) -> _Terms:
@@ -151,36 +154,11 @@ def _left_untouched(eqn: JaxprEqn, given: _Values) -> _Terms:
     return _ZERO if fill is None or np.isnan(fill) else _of_constant(fill)  # A NaN will be seen.
 
 
-def _live(op: Function, code: Callable[..., object], types: Sequence[object]) -> Jaxpr:
+def _traced(op: Function, meaning: ItemFunction) -> ClosedJaxpr:
     try:
-        return rules.without_dead_code(trace(op.title, code, types).jaxpr)
+        return trace(op.title, meaning, op.operands)
     except Error as error:
         raise _NotLinear from error
-
-
-def _has_doubtful_rule(op: Function, moving: Mask) -> bool:
-    """Whether the op's derivative in some operands reads them, as that of a clip does.
-
-    One that passes straight through, as for rounding, tells nothing of what the op computes.
-    """
-    forward, reverse = op.forward_rule(moving), op.reverse_rule(moving)
-    derivatives = []
-    if forward:
-        types = (op.operands, only(moving, op.operands))
-        derivatives.append(_live(op, lambda at, along: forward(at, along)[1], types))
-    if reverse:
-        types = (op.operands, only(op.differentiable, op.results))
-        derivatives.append(
-            _live(op, lambda at, g: reverse.backward(reverse.forward(*at)[1], g), types)
-        )
-    return bool(derivatives) and all(not each.eqns or _reads(each, moving) for each in derivatives)
-
-
-def _reads(jaxpr: Jaxpr, leading: Mask) -> bool:
-    """Whether a jaxpr uses any of these among its first inputs."""
-    atoms = (*jaxpr.outvars, *(each for eqn in jaxpr.eqns for each in eqn.invars))
-    used = {each for each in atoms if isinstance(each, Var)}
-    return not used.isdisjoint(only(leading, jaxpr.invars[: len(leading)]))
 
 
 def _of_constant(value: object) -> _Terms:

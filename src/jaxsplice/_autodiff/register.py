@@ -67,8 +67,7 @@ def _differentiate(
     if product_rule is not None:
         one_item = jvp.flattened(product_rule)
         return map_items_to(one_item, levels, operands, jvp.result_levels(levels))
-    waits = isinstance(function, Pullback) and function.is_exact_in_reverse_alone(jvp.perturbed)
-    if waits or function.reference is not None:
+    if function.reference is not None:
         return jvp.bind(levels, operands)
     try:
         if isinstance(function, Pullback):

@@ -22,6 +22,7 @@ from jaxsplice._core.levels import (
 )
 from jaxsplice._core.masks import Mask, inverted, only, parts, replaced, scattered
 from jaxsplice._core.types import type_of
+from jaxsplice._errors import Error
 from jaxsplice._ops.call import Call
 
 _CONTAINERS = (tuple, list, dict, type(None))
@@ -114,7 +115,14 @@ def _choose(jvp: Jvp) -> tuple[Reverse, Reverse | None]:
     own, reference = primal.reverse_rule(perturbed), primal.reference
     problem = jvp.missing("defvjp(fwd, bwd)", "reverse")
     if own is not None and isinstance(primal, Call):
-        _trace_both(jvp, own)
+        rule = primal.definition.vjp.get()
+        try:
+            _trace_both(jvp, own)
+        except Exception as error:
+            # A rule may insist that a cotangent is zero. Its transpose will tell whether it is.
+            may_insist = rule and rule.symbolic_zeros and sum(primal.differentiable) > 1
+            if isinstance(error, Error) or not may_insist:
+                raise
     else:
         if own is None and jvp.way is not None and not jvp.way.from_reference:
             own = vjp_of(_as_custom_jvp(jvp), perturbed)
