@@ -89,19 +89,20 @@ class Op:
         return f"<jaxsplice.Op {self._signature}>"
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
-        statics, receiver, args, handle = self._bind(args, keywords)
+        # `args` stays bound, as it may hold the only handle to a method's object.
+        statics, receiver, values, handle = self._bind(args, keywords)
         if at_top_level():
-            for value in args:
+            for value in values:
                 if not isinstance(value, Array):
                     break
             else:
-                if not (self._narrow and self._has_weak_overflow(args)):
-                    return self._eager(statics, receiver, *args, *handle)
-            plain = all(isinstance(value, Array) or self._survives_jit(value) for value in args)
-            if plain and not self._has_weak_overflow(args):
-                own = [snapshot(each) if type(each) is np.ndarray else each for each in args]
+                if not (self._narrow and self._has_weak_overflow(values)):
+                    return self._eager(statics, receiver, *values, *handle)
+            plain = all(isinstance(value, Array) or self._survives_jit(value) for value in values)
+            if plain and not self._has_weak_overflow(values):
+                own = [snapshot(each) if type(each) is np.ndarray else each for each in values]
                 return self._eager(statics, receiver, *own, *handle)
-        return call_op(self._definition, statics, receiver, args + handle)
+        return call_op(self._definition, statics, receiver, values + handle)
 
     def _has_weak_overflow(self, args: Sequence[object]) -> bool:
         """Inside jit, the checks would no longer see the values of a weak array."""

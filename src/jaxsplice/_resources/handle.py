@@ -218,7 +218,11 @@ class Method(Op):
             _require_id(self.__qualname__, leaf)
         elif record.closed:
             raise _closed(self.__qualname__)
-        elif not traces.at_top_level():
+        elif traces.at_top_level():
+            # JAX lets go of a GPU's argument late, and that must not keep the object. The handle
+            # keeps it until the call is queued, and a sweep waits for the queue.
+            leaf = leaf.copy()
+        else:
             record.escaped = True
         statics, _, args, _ = Op._bind(self, args[1:], keywords)
         return statics, instance._receiver, args, (leaf,)

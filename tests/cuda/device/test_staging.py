@@ -1,6 +1,7 @@
 """Host code in a GPU program."""
 
 import os
+import time
 
 import jax
 import jax.numpy as jnp
@@ -85,11 +86,7 @@ def test_taps_and_a_python_resource_keep_their_order():
     assert seen == ["through", ("write", 2 * X.sum()), ("tap", 46)]
 
 
-def test_sync_frees_an_object_whose_handle_was_just_copied_to_the_device():
-    """Unless asked, JAX keeps such a NumPy array too long in 3 calls of 100.
-
-    On a busy machine, the thread that ends the copy is itself late in about 1 of 2,000.
-    """
+def counting_closes():
     closed = []
 
     @js.resource
@@ -101,12 +98,28 @@ def test_sync_frees_an_object_whose_handle_was_just_copied_to_the_device():
         def close(self):
             closed.append(1)
 
-    late = 0
+    return Five, closed
+
+
+def test_sync_frees_an_object_right_after_an_eager_call():
+    make, closed = counting_closes()
     for count in range(1, 1001):
-        assert Five().read() == 5
+        assert make().read() == 5
         js.sync()
-        late += len(closed) < count
-    assert late < 10
+        assert len(closed) == count
+
+
+def test_sync_alone_frees_an_object_whose_handle_was_a_programs_argument():
+    """A thread of JAX's ends the copy. Unless asked, JAX keeps the array until its next call."""
+    make, closed = counting_closes()
+    read = js.jit(lambda five: five.read())
+    for count in range(1, 21):
+        result = read(make())
+        deadline = time.monotonic() + 30
+        while len(closed) < count and time.monotonic() < deadline:
+            js.sync()
+        assert len(closed) == count
+        assert result == 5  # Only now, as this is a call.
 
 
 def test_an_embedding_table():
