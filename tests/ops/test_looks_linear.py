@@ -150,3 +150,102 @@ def test_a_rule_may_insist_on_a_symbolic_zero(reference):
     np.testing.assert_allclose([pullback(1.0), jax.jacfwd(pullback)(2.0)], np.cos(0.5), rtol=1e-6)
     with pytest.raises(NotImplementedError, match="the second result"):
         jax.grad(lambda x: both(x)[1])(0.5)
+
+
+def _clip(g):
+    return jnp.clip(g, -1, 1)
+
+
+def _with_bwd(bwd, reference=False):
+    """The pullback at X of a sine that has this rule."""
+    sin = js.host("sine(x: f32[n]) -> f32[n]")(np.sin)
+    sin.defvjp(lambda x: (sin(x), x), lambda x, g: (bwd(g, x),))
+    if reference:
+        sin.defreference(jnp.sin)
+    return lambda g: jax.vjp(sin, X)[1](g)[0]
+
+
+def _clip_with_rule_of_jax():
+    clip = jax.custom_jvp(js.host("(g: f32) -> f32")(lambda g: np.clip(g, -1, 1)))
+    clip.defjvp(lambda at, along: (clip(*at), jax.jvp(_clip, at, along)[1]))
+    return clip
+
+
+def _kernels_and_twins():
+    largest = js.host("(g: f32[n]) -> i32")(lambda g: np.int32(g.argmax()))
+    keep = js.host("(v: f32[n], i: i32) -> f32[n]")(lambda v, i: v * (np.arange(len(v)) == i))
+    keep.deftranspose(lambda c, v, i: keep(c, i), wrt="v")
+    is_big = js.host("(g: f32[n]) -> bool")(lambda g: g.max() > 1)
+    to_bytes = js.host("(g: f32) -> i8")(lambda g: np.int8(g))
+    from_bytes = js.host("(q: i8) -> f32")(np.float32)
+
+    def halved(test):
+        return lambda g: lax.while_loop(test, lambda g: g / 2, g)
+
+    return {
+        "a rule of JAX's": (_clip_with_rule_of_jax(), _clip),
+        "an index": (lambda g: keep(g, largest(g)), lambda g: g * (g == g.max())),
+        "a loop's test": (halved(is_big), halved(lambda g: g.max() > 1)),
+        "integers": (lambda g: from_bytes(to_bytes(g)), jnp.trunc),
+    }
+
+
+@pytest.mark.parametrize("name", _kernels_and_twins())
+def test_a_kernel_that_needs_no_rule_of_ours_is_differentiated_as_written(name):
+    ours, twin = _kernels_and_twins()[name]
+    at, along = (G / 2,), (5 * DG[::-1] ** 2,)
+    found = jax.jvp(_with_bwd(lambda g, x: x * ours(g)), at, along)
+    np.testing.assert_allclose(found, jax.jvp(lambda g: X * twin(g), at, along), rtol=1e-6)
+
+
+def test_a_transpose_in_another_argument_shows_nothing():
+    scaled = js.host("scaled(a: f32, g: f32) -> f32")(lambda a, g: a * np.clip(g, -1, 1))
+    scaled.deftranspose(lambda c, a, g: scaled(c, g), wrt="a")
+    with pytest.raises(js.Error, match="is differentiated with respect to"):
+        _pushed(lambda g, x: scaled(x, g))
+
+
+def test_the_branch_that_a_symbolic_zero_takes_is_the_one_that_counts():
+    scale = js.host("scale(a: f32, g: f32) -> f32")(np.multiply)
+
+    def slope(if_zero, otherwise):
+        def bwd(_, g):
+            is_zero = isinstance(g[1], jax.custom_derivatives.SymbolicZero)
+            return ((if_zero if is_zero else otherwise)(scale(2.0, g[0])),)
+
+        both = js.host("both(x: f32) -> (f32, f32)")(lambda x: (2 * x, x))
+        both.defvjp(lambda x: (both(x.value), None), bwd, symbolic_zeros=True)
+        return jax.jacfwd(jax.vjp(lambda x: both(x)[0], 1.0)[1])(3.0)
+
+    assert slope(jnp.positive, _clip) == (2,)
+    with pytest.raises(js.Error, match="scale is differentiated"):
+        slope(_clip, jnp.positive)
+
+
+def test_a_reference_allows_no_transpose_of_a_kernel_that_clips():
+    for clip in (_kernel(lambda g: np.clip(g, -1, 1), "jvp", _clip), _clip_with_rule_of_jax()):
+        pullback = _with_bwd(lambda g, x, clip=clip: jnp.cos(x) * clip(g), reference=True)
+        with pytest.raises(js.Error, match="cannot be transposed"):
+            jax.linear_transpose(pullback, G)(DG)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda g, x: _clip(g), lambda g, x: g + x], ids=["clips", "adds"]
+)
+def test_a_reference_that_stands_in_for_another_bwd_warns(change):
+    back = js.host("back(x: f32, g: f32) -> f32")(lambda x, g: np.cos(x) * g)
+    pullback = _with_bwd(lambda g, x: back(x, change(g, x)), reference=True)
+    with pytest.warns(RuntimeWarning, match="sine uses its reference.*Give rules to the ops"):
+        jax.jvp(pullback, (G / 2,), (DG,))
+
+    back.defreference(lambda x, g: jnp.cos(x) * g)  # The advice works.
+    expected = jax.jvp(lambda g: jnp.cos(X) * change(g, X), (G / 2,), (DG,))
+    np.testing.assert_allclose(jax.jvp(pullback, (G / 2,), (DG,)), expected, rtol=1e-6)
+
+
+def test_a_bwd_that_reverses_the_gradient_is_transposed_by_its_kernels_rule():
+    back = js.host("back(x: f32, g: f32) -> f32")(lambda x, g: np.cos(x) * g)
+    back.deftranspose(lambda c, x, g: back(x, c), wrt="g")
+    pullback = _with_bwd(lambda g, x: -back(x, g), reference=True)
+    for transposed in (jax.vjp(pullback, G)[1], jax.linear_transpose(pullback, G)):
+        np.testing.assert_allclose(transposed(DG)[0], -np.cos(X) * DG, rtol=1e-6)

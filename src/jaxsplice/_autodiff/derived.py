@@ -1,5 +1,6 @@
 """The Functions that reverse mode leaves in a program."""
 
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -8,11 +9,12 @@ from typing import Generic, NamedTuple, TypeVar
 import jax
 from jax import Array
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, Var
 
 from jaxsplice._autodiff.forward import Jvp
-from jaxsplice._autodiff.looks_linear import looks_linear
+from jaxsplice._autodiff.looks_linear import lacks_rules, looks_linear
 from jaxsplice._core import avals
+from jaxsplice._core.definition import VjpRule
 from jaxsplice._core.function import (
     Forward,
     Function,
@@ -118,6 +120,12 @@ class Linear(Function):
     def results(self) -> tuple[ArrayType, ...]:
         return self.jvp.split_results(self.jvp.results).tangents
 
+    @property
+    def users_rule(self) -> VjpRule | None:
+        """What `backward` runs, unless it is derived."""
+        primal = self.jvp.primal
+        return primal.definition.vjp.get() if isinstance(primal, Call) else None
+
     def __repr__(self) -> str:
         return f"linear({self.jvp.primal!r})"
 
@@ -193,7 +201,7 @@ class Linear(Function):
 
         jaxpr = trace(self.title, backward, (residuals, given))
         _, inputs = parts(jaxpr.jaxpr.invars, len(residuals))
-        opaque = any(map(_lacks_rules, functions_fed_by(jaxpr.jaxpr, inputs)))
+        opaque = any(map(lacks_rules, functions_fed_by(jaxpr.jaxpr, inputs)))
         if jaxpr.effects or not (opaque or self.cached):
             return None
         # A cotangent that is zero here need not have a zero derivative in the reference.
@@ -212,18 +220,8 @@ class Linear(Function):
             return self.backward(residuals, scattered(nonzero, only(nonzero, cotangents)))
 
         types = residuals, jax.make_jaxpr(every)(*given).out_avals
-        try:
-            return trace(self.title, self.backward, types)
-        except Exception:  # A rule with symbolic zeros may insist on some.
-            return trace(self.title, of_some, types)
-
-
-def _lacks_rules(function: Function) -> bool:
-    if not isinstance(function, Call):
-        return False
-    own = function.definition
-    rules = own.jvp, own.vjp, own.reference, own.transposes, own.automatic
-    return not any(each.get() for each in rules)
+        sees_zeros = self.users_rule is not None and self.users_rule.symbolic_zeros
+        return trace(self.title, of_some if sees_zeros else self.backward, types)
 
 
 class _PullbackOperands(NamedTuple, Generic[T]):
@@ -269,7 +267,19 @@ class Pullback(Function):
         if self.linear.cached is None or jvp.primal.reference is None:
             return None
         reverse = vjp_of(jvp.primal.reference, jvp.perturbed)
-        return lambda *operands: self._from_primals(reverse, operands)
+
+        def one_item(*operands: Array) -> list[Array]:
+            if self.linear.users_rule is not None and not self._is_linear:
+                warnings.warn(
+                    f"a higher derivative of {self.title} uses its reference, because an op that"
+                    " its bwd rule calls lacks a rule. But bwd may clip the cotangent or add to it,"
+                    " which the reference does not. Give rules to the ops that bwd calls",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+            return self._from_primals(reverse, operands)
+
+        return one_item
 
     def __repr__(self) -> str:
         return f"pullback({self.linear.jvp.primal!r})"
@@ -298,10 +308,17 @@ class Pullback(Function):
         """Whether cotangents move through an op that lacks a rule, and nothing nonlinear shows."""
         if not any(self.split_operands(perturbed).cotangents):
             return False
-        _, inputs = parts(self.traced.jaxpr.invars, len(self.linear.residuals))
-        fed = functions_fed_by(self.traced.jaxpr, only(self.takes, inputs))
-        lacking = any(map(_lacks_rules, fed))
-        return lacking and looks_linear(self.traced, inputs, strictly=True)
+        fed = functions_fed_by(self.traced.jaxpr, only(self.takes, self._inputs))
+        return any(map(lacks_rules, fed)) and self._is_linear
+
+    @property
+    def _inputs(self) -> Sequence[Var]:
+        """The cotangents that `traced` takes."""
+        return parts(self.traced.jaxpr.invars, len(self.linear.residuals))[1]
+
+    @property
+    def _is_linear(self) -> bool:
+        return looks_linear(self.traced, self._inputs, strictly=True)
 
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
@@ -337,8 +354,7 @@ class Pullback(Function):
         wanted = self.split_operands(linear)
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
-        _, inputs = parts(self.traced.jaxpr.invars, len(self.linear.residuals))
-        if not looks_linear(self.traced, only(wanted.cotangents, only(self.takes, inputs))):
+        if not looks_linear(self.traced, only(wanted.cotangents, only(self.takes, self._inputs))):
             raise Error(
                 f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
                 " something to the cotangent that is not linear, such as clipping or comparing it."

@@ -15,7 +15,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params, primitives
 
-from jaxsplice._core.function import Function, call_p, jvp_p, trace
+from jaxsplice._core.function import Function, call_p, functions_in, jvp_p, trace
 from jaxsplice._core.levels import ItemFunction
 from jaxsplice._core.masks import Mask, only, parts, replaced
 from jaxsplice._errors import Error
@@ -32,6 +32,7 @@ class _Terms(enum.Flag):
 
 _ZERO = _Terms(0)
 _Values = tuple[_Terms, ...]
+_CUSTOM = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 class _NotLinear(Exception):
@@ -39,13 +40,21 @@ class _NotLinear(Exception):
 
 
 def looks_linear(code: ClosedJaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
-    """Unless `strictly`, any op of ours passes, and so does an offset, as in a transpose."""
+    """Unless `strictly`, this asks only what a transpose needs, which ignores an offset."""
     given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in code.jaxpr.invars)
     try:
         results = _Reader(strictly).live_results(code, given)
     except _NotLinear:
         return False
     return not (strictly and _Terms.OFFSET in _sum(results))
+
+
+def lacks_rules(function: Function) -> bool:
+    if not isinstance(function, Call):
+        return False
+    own = function.definition
+    rules = own.jvp, own.vjp, own.reference, own.transposes, own.automatic
+    return not any(each.get() for each in rules)
 
 
 class _Reader:
@@ -65,7 +74,10 @@ class _Reader:
         def read(atom: Var | Literal) -> _Terms:
             if isinstance(atom, Literal):
                 return _of_constant(atom.val)
-            return known.get(atom, _Terms.OFFSET)
+            terms = known.get(atom, _Terms.OFFSET)
+            if _Terms.LINEAR in terms and not _has(jnp.inexact, atom):
+                raise _NotLinear  # An index or a flag that a kernel finds from the inputs.
+            return terms
 
         for eqn in jaxpr.eqns:
             found = self.equation(eqn, tuple(map(read, eqn.invars)))
@@ -95,6 +107,9 @@ class _Reader:
             carries = self.loop(body, constants, carries, ())
             self.results(test, own + carries)
             return carries
+        is_custom = eqn.primitive in _CUSTOM and _Terms.LINEAR in _sum(given)
+        if is_custom and (self.strictly or any(functions_in([eqn]))):
+            raise _NotLinear  # It has a rule of JAX's, which may say otherwise than its code.
         if len(bodies) == 1 and _is_called_once(eqn, bodies[0]):
             return self.results(bodies[0], given)
         return (self.operation(eqn, given),) * len(eqn.outvars)
@@ -115,12 +130,11 @@ class _Reader:
                 return (_sum(given[index] for index in group),) * count
         if not places:
             return (_Terms.OFFSET,) * count
-        if self.strictly:
-            if meaning := function.reference if isinstance(function, Call) else function.one_item:
-                return self.live_results(_traced(function, meaning), given)
-            if function.forward_rule(moving) or function.reverse_rule(moving):
-                raise _NotLinear  # A derivative shows neither an offset nor a step.
-        return (_sum(only(moving, given)),) * count
+        if lacks_rules(function):
+            return (_sum(only(moving, given)),) * count
+        if meaning := function.reference if isinstance(function, Call) else function.one_item:
+            return self.live_results(_traced(function, meaning), given)
+        raise _NotLinear  # A derivative shows neither an offset nor a step.
 
     def operation(self, eqn: JaxprEqn, given: _Values) -> _Terms:
         """The terms of all results of an equation that holds no code for us to follow."""
@@ -174,13 +188,13 @@ def _sum(values: Iterable[_Terms]) -> _Terms:
 
 def _may_be_terms(eqn: JaxprEqn) -> Mask:
     """Which operands are numbers of the results' kind, and not indices or predicates."""
+    kind = jnp.inexact if any(_has(jnp.inexact, each) for each in eqn.outvars) else jnp.integer
+    gives = any(_has(kind, each) for each in eqn.outvars)
+    return tuple(gives and _has(kind, each) for each in eqn.invars)
 
-    def has(kind: type, atom: Var | Literal) -> bool:
-        return jnp.issubdtype(getattr(atom.aval, "dtype", bool), kind)
 
-    kind = jnp.inexact if any(has(jnp.inexact, each) for each in eqn.outvars) else jnp.integer
-    gives = any(has(kind, each) for each in eqn.outvars)
-    return tuple(gives and has(kind, each) for each in eqn.invars)
+def _has(kind: type, atom: Var | Literal) -> bool:
+    return jnp.issubdtype(getattr(atom.aval, "dtype", bool), kind)
 
 
 def _is_called_once(eqn: JaxprEqn, body: Jaxpr) -> bool:
