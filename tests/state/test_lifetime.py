@@ -14,6 +14,7 @@ from resources import PythonStore, library, pushed
 from support import FAILURE, HEAVY, run_python
 
 import jaxsplice as js
+from jaxsplice._check import memory
 from jaxsplice._resources import reachability
 
 
@@ -380,3 +381,15 @@ def test_an_audit_hook_cannot_run_during_a_walk_of_the_heap():
         print(events[-1])
     """)
     assert printed == "gc.get_objects\n"
+
+
+def test_a_check_keeps_an_object_that_only_it_was_given(monkeypatch):
+    @js.resource
+    class Scale:
+        @js.method("(x: f32) -> f32", const=True)
+        def apply(self, x):
+            return 3 * x
+
+    problems = memory.problems
+    monkeypatch.setattr(memory, "problems", lambda subject: (js.sync(), problems(subject))[1])
+    js.check(Scale().apply, 1.0)

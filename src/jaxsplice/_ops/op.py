@@ -89,9 +89,12 @@ class Op:
         return f"<jaxsplice.Op {self._signature}>"
 
     def __call__(self, /, *args: object, **keywords: object) -> Any:
-        # `args` stays bound, as it may hold the only handle to a method's object.
         statics, receiver, values, handle = self._bind(args, keywords)
         if at_top_level():
+            if handle and isinstance(handle[0], np.ndarray):
+                # JAX lets go of a GPU's argument late, and that must not keep the object. `args`
+                # keeps it until the call is queued, and a sweep waits for the queue.
+                handle = (handle[0].copy(),)
             for value in values:
                 if not isinstance(value, Array):
                     break

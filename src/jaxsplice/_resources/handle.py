@@ -218,11 +218,7 @@ class Method(Op):
             _require_id(self.__qualname__, leaf)
         elif record.closed:
             raise _closed(self.__qualname__)
-        elif traces.at_top_level():
-            # JAX lets go of a GPU's argument late, and that must not keep the object. The handle
-            # keeps it until the call is queued, and a sweep waits for the queue.
-            leaf = leaf.copy()
-        else:
+        elif not traces.at_top_level():
             record.escaped = True
         statics, _, args, _ = Op._bind(self, args[1:], keywords)
         return statics, instance._receiver, args, (leaf,)
