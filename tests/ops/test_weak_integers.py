@@ -9,6 +9,7 @@ import jaxsplice as js
 WAYS = {
     "eager": lambda op, x: op(x),
     "keyword": lambda op, x: op(x=x),
+    "mapped": lambda op, x: jax.vmap(op)(jnp.broadcast_to(x, (1, *jnp.shape(x)))),
     "closed over": lambda op, x: jax.jit(lambda: op(x))(),
 }
 

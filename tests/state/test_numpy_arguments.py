@@ -67,6 +67,8 @@ CALLS = {
     "js.jit": js.jit(lambda x: x + 0),
     "js.jit in a tree": lambda x: js.jit(lambda *, tree: COPY(tree["x"]))(tree={"x": x}),
     "js.jit with static arguments": lambda x: WITH_STATICS("a", x, last="b"),
+    "js.jit under vmap": jax.vmap(js.jit(lambda x: x + 0)),
+    "js.jit under two vmaps": jax.vmap(jax.vmap(lambda x: WITH_STATICS("a", x, last="b")), 1),
     "js.jit under vjp": lambda x: jax.vjp(lambda w: PRODUCT(w, x), jnp.ones(x.shape))[1](
         jnp.ones(x.shape)
     )[0],

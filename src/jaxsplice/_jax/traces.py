@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NoReturn, TypeGuard
+from typing import Any, NoReturn, TypeGuard
 
 import jax
 
@@ -37,7 +37,22 @@ def is_concrete(value: object) -> TypeGuard[jax.Array]:
 
 _BATCH_TRACER = "jax._src.interpreters.batching:BatchTracer"
 _BatchTracer = BATCHED_RULES.find(_BATCH_TRACER)
-BATCHED_RULES.expect(_BATCH_TRACER, "_trace", "batch_dim")
+BATCHED_RULES.expect(_BATCH_TRACER, "_trace", "batch_dim", "val", "source_info")
+
+
+def all_lanes(value: object) -> object:
+    """What the vmaps around `value` were given for it. That is itself if it is in none."""
+    while not BATCHED_RULES.lacks and isinstance(value, _BatchTracer):
+        value = value.val
+    return value
+
+
+def with_all_lanes(value: Any, lanes: object) -> object:
+    """`value`, had its vmaps been given `lanes` in place of its `all_lanes`."""
+    if not isinstance(value, _BatchTracer):
+        return lanes
+    inner = with_all_lanes(value.val, lanes)
+    return _BatchTracer(value._trace, inner, value.batch_dim, value.source_info)
 
 
 def is_mapped(value: object, like: object) -> bool:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxsplice._jax import traces
 from jaxsplice._signature import Signature
 
 _EVERY = range(-(2**63), 2**64)
@@ -42,6 +43,7 @@ def is_narrow(allowed: range) -> bool:
 
 def weak_integer_outside(value: object, allowed: range | None) -> int | None:
     """A value outside `allowed`, if `value` is a concrete, weakly typed integer and has one."""
+    value = traces.all_lanes(value)
     if allowed is None or isinstance(value, jax.core.Tracer):
         return None
     if isinstance(value, int):

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import jax
 import numpy as np
 
 from jaxsplice import _runtime
+from jaxsplice._jax import traces
 
 T = TypeVar("T")
 
@@ -37,7 +38,20 @@ def snapshots(tree: T) -> T:
     return structure.unflatten([snapshot(leaf) if _is_users(leaf) else leaf for leaf in leaves])
 
 
-def _is_users(leaf: object) -> bool:
+def mapped_snapshots(tree: T) -> T:
+    """The same, but also of each NumPy array that a vmap is mapping over."""
+
+    def of(leaf: object) -> object:
+        lanes = traces.all_lanes(leaf)
+        return traces.with_all_lanes(leaf, snapshot(lanes)) if _is_users(lanes) else leaf
+
+    leaves, structure = _flatten(tree)
+    if not any(map(_is_users, map(traces.all_lanes, leaves))):
+        return tree
+    return structure.unflatten(map(of, leaves))
+
+
+def _is_users(leaf: object) -> TypeGuard[np.ndarray]:
     # A copy would lose the weak type of one of JAX's own literals, and a mask, which JAX refuses.
     is_plain = isinstance(leaf, np.ndarray) and not isinstance(leaf, np.ma.MaskedArray)
     return is_plain and not hasattr(leaf, "weak_type")

@@ -11,7 +11,7 @@ import jax
 from jaxsplice._jax.dispatch import rerun
 from jaxsplice._jax.traces import at_top_level, is_staging
 from jaxsplice._order import cuda
-from jaxsplice._order.borrowed import ChosenArguments, snapshots
+from jaxsplice._order.borrowed import ChosenArguments, mapped_snapshots, snapshots
 from jaxsplice._order.queue import current
 from jaxsplice._order.sealed import Sealed
 from jaxsplice._twins import Twin
@@ -47,12 +47,13 @@ class Jitted(Generic[P, R]):
         at_top = at_top_level()
         # A trace that is being compiled keeps one constant for each array, so it gets no copies.
         if at_top or not is_staging():
+            copied = snapshots if at_top else mapped_snapshots
             if self._statics is not None:
-                args, kwargs = self._statics.map_others(snapshots, args, kwargs)
+                args, kwargs = self._statics.map_others(copied, args, kwargs)
             elif kwargs:
-                args, kwargs = snapshots((args, kwargs))
+                args, kwargs = copied((args, kwargs))
             else:
-                args = snapshots(args)
+                args = copied(args)
         return self._start(*args, **kwargs) if at_top else self._plain(*args, **kwargs)
 
     def _start(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
