@@ -79,8 +79,15 @@ def require(present, what):
         (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"{what} is not installed")
 
 
+class _PytreeTypes:
+    def __contains__(self, kind):
+        return jax.tree_util.is_tree_node(kind)
+
+
 def import_nnx():
-    """Flax's NNX. Skips the test while Flax wants a private name that this JAX no longer has."""
+    """Flax's NNX. Skips the test while Flax wants a private name that we cannot stand in for."""
+    # Flax 0.12.12 imports this table, which JAX 0.12 dropped, and only asks what is in it.
+    vars(jax._src.tree_util).setdefault("_registry", _PytreeTypes())
     try:
         from flax import nnx
     except ImportError as error:
