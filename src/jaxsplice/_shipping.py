@@ -6,6 +6,7 @@ from jaxsplice._build.binary.archive import write_file
 from jaxsplice._build.library import pack, unpack
 from jaxsplice._build.request import PathLike, read_order
 from jaxsplice._errors import BuildError
+from jaxsplice._lowering.exported import expect_exported
 from jaxsplice._native import Library
 
 
@@ -63,4 +64,5 @@ def load(path: PathLike) -> Library:
         data = file.read_bytes()
     except OSError as error:
         raise BuildError(f"cannot read the library {file}: {error.strerror}") from None
+    expect_exported()
     return Library(unpack(data, file))

@@ -84,6 +84,9 @@ def test_calls_in_the_computation_of_a_scatter_or_reduction_are_refused():
             lambda f: _select_and_scatter(x, lambda a, b: f(a) > b, *window, x[:2], zero, lax.add),
         ]
         calls = {"sin": sin, "Box.read": Box().read, r"tap\(id\)": lambda x: js.tap(id, through=x)}
+        keep = js.native("void keep(float x, float& y) { y = x; }", "keep(x: f32) -> f32").keep
+        export = jax.export.export(jax.jit(keep), disabled_checks=js.export_checks())
+        calls["keep"] = export(zero).call
         for title, call in calls.items():
             nested = jax.jit(lambda x: lax.cond(x > 0, call, lambda x: x, x))
             for place in places:

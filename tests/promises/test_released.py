@@ -55,6 +55,8 @@ assert total.get() == 13
 with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="measure: .*-1 is negative"):
     lib.measure(-1.0, by=1.0, text="").block_until_ready()
 run_programs()
+with pytest.raises(js.Error, match="cannot be called inside the computation of a scatter"):
+    jnp.ones(2).at[0].apply(program("gradient").call)
 """
     run(release, code, CXX="absent")
 

@@ -211,10 +211,10 @@ class Context:
         """Keeps a program that takes a token on several devices out of JAX's persistent cache.
 
         jaxlib 0.10 crashes when it serializes one. JAX stores no program that has a callback, so
-        this adds an unused one.
+        this adds an unused one. JAX would not export that, so there the program's caller adds it.
         """
         program = self._program
-        if jax.__version_info__ >= (0, 12) or program.host_callbacks:
+        if jax.__version_info__ >= (0, 12) or program.host_callbacks or self.for_export:
             return
         if _token_type() in program.symbol_table["main"].type.inputs:
             program.add_host_callback(lambda: None)

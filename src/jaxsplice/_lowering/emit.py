@@ -1,7 +1,6 @@
 """Lays a batch out as the runtime expects it, and emits the one custom call that runs it."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Sequence
 
@@ -20,8 +19,8 @@ from jaxsplice._jax import mlir, partitioner
 from jaxsplice._kernels import handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._lowering import (
-    closed_over,
     cuda,
+    exported,
     finish,
     folded,
     once,
@@ -171,23 +170,16 @@ def emit(
     # The key is resolved when the program is compiled or loaded, which may be after the op is gone.
     if target.registration is not None:
         context.keep_alive(target.registration)
-    patient = reports.can_be_patient(call.handler)
-    shards = context.total_devices if context.is_one_shard else 0
-    context.when_lowered(
-        functools.partial(
-            finish.finish,
-            only_for_cpu=context.is_only_for_cpu,
-            must_match=closed_over.would_hang(context),
-            outermost=not (context.for_export or context.is_one_shard),
-            patient=patient,
-            shards=shards,
-            functions=context.host_callbacks,
-        )
-    )
-    if can_fail and context.total_devices > 1 and _can_share_failure(context, call):
-        call = dataclasses.replace(call, attributes=(*call.attributes, (stored.FAILS, "1")))
-    if context.automatic_devices < context.total_devices:  # Inside a shard_map.
-        call = dataclasses.replace(call, attributes=(*call.attributes, (stored.SHARD, "1")))
+    finish.when_lowered(context, patient=reports.can_be_patient(call.handler))
+    if context.for_export:
+        exported.expect_exported()
+    marks = {
+        stored.FAILS: can_fail and context.total_devices > 1 and _can_share_failure(context, call),
+        stored.SAFE: context.for_export and not can_fail,
+        stored.SHARD: context.automatic_devices < context.total_devices,  # Inside a shard_map.
+    }
+    told = ((name, "1") for name, holds in marks.items() if holds)
+    call = dataclasses.replace(call, attributes=(*call.attributes, *told))
     if call.ordered:
         cuda.note_method(context, call, values)
         results = once.lower(context, values, call, copies)

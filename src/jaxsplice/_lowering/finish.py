@@ -1,10 +1,12 @@
 """What is done to a program that has our calls, once all of it is lowered."""
 
+import functools
+
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
 from jaxsplice._jax import partitioner
-from jaxsplice._jax.mlir import HostCallbacks
+from jaxsplice._jax.mlir import Context, HostCallbacks
 from jaxsplice._lowering import (
     closed_over,
     cuda,
@@ -27,6 +29,21 @@ _ON_SCALARS = {
     "stablehlo.all_reduce": "a collective",
     "stablehlo.reduce_scatter": "a collective",
 }
+
+
+def when_lowered(context: Context, *, patient: bool) -> None:
+    """Has `finish` run on the program that is being lowered."""
+    context.when_lowered(
+        functools.partial(
+            finish,
+            only_for_cpu=context.is_only_for_cpu,
+            must_match=closed_over.would_hang(context),
+            outermost=not (context.for_export or context.is_one_shard),
+            patient=patient,
+            shards=context.total_devices if context.is_one_shard else 0,
+            functions=context.host_callbacks,
+        )
+    )
 
 
 def finish(

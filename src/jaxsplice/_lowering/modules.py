@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 
 CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 """The operations that call a function, each with the attribute that names it."""
+CUSTOM_CALL = "stablehlo.custom_call"
 LOOP = "stablehlo.while"
 SHARD_MAP = "sdy.manual_computation"
 
@@ -23,7 +25,7 @@ class Module:
 
         def note(operation: ir.Operation) -> ir.WalkResult:
             name = operation.name
-            if name == "stablehlo.custom_call":
+            if name == CUSTOM_CALL:
                 self.custom_calls.append(operation)
             elif name == SHARD_MAP:
                 self.shard_maps.append(operation)
@@ -38,6 +40,10 @@ class Module:
 
     def callers(self, function: ir.Operation) -> Sequence[ir.Operation]:
         return self._callers[function]
+
+    @property
+    def devices(self) -> int:
+        return int(ir.IntegerAttr(self.operation.attributes["mhlo.num_partitions"]).value)
 
     @property
     def calls(self) -> list[ir.Operation]:
@@ -79,6 +85,20 @@ class Module:
         copy.erase()
         return body
 
+    def outline(self, block: ir.Block) -> None:
+        """Moves the work of a block that uses nothing from outside to a function that it calls."""
+        end, takes = last_of(block), list(block.arguments)
+        gives, (top,) = [each.type for each in end.operands], blocks_of(self.operation)
+        kind = [each.type for each in takes], gives
+        function = func.FuncOp("outlined", kind, ip=ir.InsertionPoint(top))
+        function.attributes["sym_visibility"] = ir.StringAttr.get("private")
+        name = ir.StringAttr(self.symbols.insert(function)).value  # This makes it unique.
+        inner = function.add_entry_block()
+        with ir.InsertionPoint(inner):
+            func.return_(moved(block, list(inner.arguments), inner))
+        with ir.InsertionPoint(end):
+            rebuilt(end, list(func.CallOp(gives, name, takes).results))
+
 
 def moved(block: ir.Block, values: Sequence[ir.Value], to: ir.Block) -> list[ir.Value]:
     """Moves a block's work on `values` to the end of another block, and gives its results."""
@@ -98,6 +118,19 @@ def _bound(block: ir.Block, values: Sequence[ir.Value]) -> tuple[list[ir.Operati
 
 def blocks_of(operation: ir.Operation) -> list[ir.Block]:
     return [block for region in operation.regions for block in region.blocks]
+
+
+def custom_calls_in(operation: ir.Operation) -> list[ir.Operation]:
+    """Those that it holds at any depth, without those of the functions that it calls."""
+    found = []
+
+    def note(inner: ir.Operation) -> ir.WalkResult:
+        if inner.name == CUSTOM_CALL:
+            found.append(inner)
+        return ir.WalkResult.ADVANCE
+
+    operation.walk(note)
+    return found
 
 
 def operations_of(block: ir.Block) -> list[ir.Operation]:

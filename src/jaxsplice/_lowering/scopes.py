@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,16 +27,26 @@ class Scope:
     def holding_all(cls, devices: int) -> "Scope":
         return cls((("", devices),), tuple(range(devices)), frozenset([""]))
 
+    @classmethod
+    def holding_none(cls, module: Module) -> "Scope":
+        """That of the code outside all shard_maps."""
+        line = sdy.MeshAttr.get([sdy.MeshAxisAttr.get("jaxsplice", module.devices)])
+        return cls._on(module, next(_meshes(module), line), frozenset())
+
     def inside(self, module: Module, shard_map: ir.Operation) -> "Scope":
-        named = found = mesh_of(module, shard_map)
+        axes = sdy.ManualAxesAttr(shard_map.attributes["manual_axes"])
+        held = self.held | {axes[index] for index in range(len(axes))}
+        return self._on(module, mesh_of(module, shard_map), held)
+
+    @classmethod
+    def _on(cls, module: Module, named: ir.Attribute, held: frozenset[str]) -> "Scope":
+        found = named
         if isinstance(named, ir.FlatSymbolRefAttr):
             found = module.symbols[named.value].attributes["mesh"]
         mesh = sdy.MeshAttr(found)
         sizes = tuple((axis.name, axis.size) for axis in map(sdy.MeshAxisAttr, mesh.axes))
         devices = tuple(mesh.device_ids or range(math.prod(size for _, size in sizes)))
-        axes = sdy.ManualAxesAttr(shard_map.attributes["manual_axes"])
-        held = self.held | {axes[index] for index in range(len(axes))}
-        return Scope(sizes, devices, held, named)
+        return cls(sizes, devices, held, named)
 
     def along(self, axes: frozenset[str]) -> Groups:
         """The sets of devices that differ only on these axes."""
@@ -98,11 +108,15 @@ def mesh_of(module: Module, shard_map: ir.Operation) -> ir.Attribute:
         shard_map, "out_shardings"
     ):
         return sdy.TensorShardingAttr(sharding).mesh_or_ref
+    return next(_meshes(module), sdy.MeshAttr.get([]))
+
+
+def _meshes(module: Module) -> Iterator[ir.Attribute]:
+    """The module's meshes that have axes."""
     (body,) = modules.blocks_of(module.operation)
-    meshes = (
-        each.attributes["mesh"] for each in modules.operations_of(body) if each.name == "sdy.mesh"
-    )
-    return next((mesh for mesh in meshes if sdy.MeshAttr(mesh).axes), sdy.MeshAttr.get([]))
+    for each in modules.operations_of(body):
+        if each.name == "sdy.mesh" and sdy.MeshAttr(each.attributes["mesh"]).axes:
+            yield each.attributes["mesh"]
 
 
 def whole(mesh: ir.Attribute, values: Sequence[ir.Value]) -> list[ir.Attribute]:

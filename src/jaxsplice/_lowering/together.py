@@ -14,11 +14,11 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import sdy
 from jax.extend.mlir.dialects import stablehlo as hlo
 
-from jaxsplice._core.masks import inverted, only, replaced
-from jaxsplice._jax import mlir
+from jaxsplice._jax import mlir, partitioner
 from jaxsplice._kernels import handlers
 from jaxsplice._lowering import (
     callbacks,
+    free_axes,
     modules,
     per_shard,
     reports,
@@ -55,20 +55,15 @@ def share_failures(
         (main,) = blocks_of(module.symbols["main"].operation)
         return editor.together(main, Scope.holding_all(shards))
     around = module.around(filter(_fails, module.custom_calls))
-    nested = {
-        inner
-        for outer in around
-        if outer.name == SHARD_MAP
-        for inner in module.within(blocks_of(outer)[0])
-        if inner.name == SHARD_MAP
-    }
     found = [(each, Scope().inside(module, each)) for each in around if each.name == SHARD_MAP]
-    if not found:
-        found = _without_shardy(module, list(around))
-    for outermost, scope in [pair for pair in found if pair[0] not in nested and pair[1].sizes]:
-        (body,) = blocks_of(outermost)
-        if mlir.FILLS_SIZES_IN_SHARD_MAP or not editor.fails_with_symbolic_size(body):
-            editor.together(body, scope)
+    inside = {x for outer, _ in found for x in module.within(blocks_of(outer)[0])}
+    outside = [x for x in module.custom_calls if x not in inside and _is_whole(x) and _fails(x)]
+    for outermost, scope in found or _without_shardy(module, list(around)):
+        if outermost not in inside and scope.sizes:
+            editor.outermost(outermost, scope)
+    if module.devices > 1 and partitioner.is_shardy():
+        for call in outside:
+            editor.raise_after(call, Scope.holding_none(module))
 
 
 def _without_shardy(
@@ -76,10 +71,7 @@ def _without_shardy(
 ) -> list[tuple[ir.Operation, Scope]]:
     """The shard_maps of XLA's older partitioner. Only full ones have calls."""
     bodies = without_shardy.shard_maps_among(around)
-    if not bodies:
-        return []
-    devices = ir.IntegerAttr(module.operation.attributes["mhlo.num_partitions"]).value
-    return [(each, Scope.holding_all(devices)) for each in bodies]
+    return [(each, Scope.holding_all(module.devices)) for each in bodies]
 
 
 def _fails(operation: ir.Operation) -> bool:
@@ -90,6 +82,11 @@ def _fails(operation: ir.Operation) -> bool:
 
 def _is_call(operation: ir.Operation) -> bool:
     return stored.calls_kernel(operation) or callbacks.is_callback(operation)
+
+
+def _is_whole(operation: ir.Operation) -> bool:
+    """Whether XLA has no rule to split a call. Beside a free axis, only an exported one is so."""
+    return stored.calls_kernel(operation) and stored.handler_of(operation) != handlers.SHARDED
 
 
 def _has_symbolic_size(operation: ir.Operation) -> bool:
@@ -113,6 +110,14 @@ class _Editor:
         """Whether a call that can fail, or anything that holds one, has an array of such a size."""
         failing = filter(self.can_fail, operations_of(block))
         return any(_has_symbolic_size(inner) for each in failing for inner in self.contents(each))
+
+    def outermost(self, shard_map: ir.Operation, scope: Scope) -> None:
+        (body,) = blocks_of(shard_map)
+        if mlir.FILLS_SIZES_IN_SHARD_MAP or not self.fails_with_symbolic_size(body):
+            self.together(body, scope)
+        elif not _has_symbolic_size(shard_map):
+            self.together(body, scope)
+            self.module.outline(body)  # JAX does fill in the sizes of a function that it calls.
 
     def together(self, block: ir.Block, scope: Scope) -> None:
         """Edits a block that every device runs."""
@@ -157,7 +162,7 @@ class _Editor:
                 found = reports.after(mark, [x for x, _ in used], [o for _, o in used], lasting)
             else:
                 values = [x for x, _ in used]
-                found = _raise_on_shards(report, values, scope, lasting, self.patient)
+                found = free_axes.raised(report, values, scope, lasting, self.patient)
         for value, places in zip(found, uses, strict=True):
             for user, place in places:
                 user.operands[place] = value
@@ -205,6 +210,7 @@ class _Editor:
                 results, report = callbacks.reporting(operation, self.functions)
             else:
                 results, report = reports.reporting(operation)
+                report = free_axes.agreed(report, scope)
             return [*results, report]
 
         with ir.InsertionPoint(operation):
@@ -288,32 +294,6 @@ class _Editor:
             for name in ("in_shardings", "out_shardings")
         }
         return modules.widened(operation, [report], [report.type], shardings)
-
-
-def _raise_on_shards(
-    report: ir.Value, values: Sequence[ir.Value], scope: Scope, has_side_effect: bool, patient: bool
-) -> list[ir.Value]:
-    """Raises a report where XLA still partitions some axes. Gives `values`, which wait for that.
-
-    A side effect or a token is allowed only in a shard_map over those axes too. The arrays stay
-    outside it, so that they are not gathered.
-    """
-    assert scope.mesh is not None
-    is_token = [not isinstance(each.type, ir.RankedTensorType) for each in values]
-    operands = [report, *only(is_token, values)]
-    whole = sdy.TensorShardingPerValueAttr.get(scopes.whole(scope.mesh, operands))
-    axes = [ir.StringAttr.get(name) for name, _ in scope.sizes if name in scope.free]
-    types = [mlir.tensor_type((1,), np.uint8), *(each.type for each in only(is_token, values))]
-    shard_map = sdy.ManualComputationOp(types, operands, whole, whole, sdy.ManualAxesAttr.get(axes))
-    block = shard_map.body.blocks.append(*(each.type for each in operands))
-    with ir.InsertionPoint(block):
-        own, *tokens = block.arguments
-        passed = [reports.raised(own, scope.peers, patient), *tokens]
-        sdy.return_(reports.after(reports.empty(1), passed, [None] * len(passed), has_side_effect))
-    mark, *tokens = shard_map.results
-    arrays = only(inverted(is_token), values)
-    waiting = [per_shard.after(mark, each, len(scope.devices)) for each in arrays]
-    return replaced(replaced(values, is_token, tokens), inverted(is_token), waiting)
 
 
 def _skipped(call: ir.Operation) -> list[ir.Value]:

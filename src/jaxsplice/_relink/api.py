@@ -16,6 +16,7 @@ from jaxsplice._jax import export
 from jaxsplice._kernels import cuda, handlers
 from jaxsplice._kernels.kernel import Target
 from jaxsplice._kernels.native import NativeKernel
+from jaxsplice._lowering.exported import expect_exported
 from jaxsplice._lowering.finish import finish
 from jaxsplice._native import Library
 from jaxsplice._relink import symbolic
@@ -58,6 +59,7 @@ def relink(exported: Exported, library: Library) -> Exported:
             f" {type(library).__name__}"
         )
     export.RELINKING.require()
+    expect_exported()
     kernels = {title: k for title, k in Library._kernels_of(library).items() if k.exportable}
     return _relink(exported, kernels, must_match=True)
 
@@ -133,7 +135,7 @@ def _bind(program: Exported, calls: Sequence[StoredCall], kernels: Kernels) -> N
         kernel = _kernel_of(call, kernels)
         symbolic.assert_pending(call, kernel.signature, found)
         target, runs_on = _target(program, call, kernel, found.variant)
-        retarget(call, target, program.nr_devices > 1 and kernel.can_fail(found.variant, runs_on))
+        retarget(call, target, kernel.can_fail(found.variant, runs_on), program.nr_devices)
 
 
 def _kernel_of(call: StoredCall, kernels: Kernels) -> NativeKernel:

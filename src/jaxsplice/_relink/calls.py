@@ -70,11 +70,14 @@ def calls_in(operation: ir.Operation) -> Iterator[StoredCall]:
                 yield from calls_in(inner.operation)
 
 
-def retarget(call: StoredCall, target: Target, shares_failure: bool) -> None:
+def retarget(call: StoredCall, target: Target, can_fail: bool, devices: int) -> None:
     """Makes the call name another kernel. Its statics stay, and so does a report that it gives."""
     attributes = {**call.attributes, "key": target.key}
     attributes.pop(stored.FAILS, None)
-    if shares_failure and stored.REPORT not in attributes:
+    attributes.pop(stored.SAFE, None)
+    if not can_fail:
+        attributes[stored.SAFE] = "1"
+    elif devices > 1 and stored.REPORT not in attributes:
         attributes[stored.FAILS] = "1"
     stored.rewrite(call.operation, attributes, target.handler)
 

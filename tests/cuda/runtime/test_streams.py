@@ -68,9 +68,11 @@ def test_on_one_stream_scratch_comes_from_xlas_pool():
 
 def test_an_exported_program_is_ready_for_any_stream():
     export = jax.export.export(jax.jit(op("by_scratch")), disabled_checks=js.export_checks())
-    with simulator.counting() as made:
-        assert export(2.0).call(2.0) == 2
-    assert made["cuMemAllocAsync"] == made["cuMemFreeAsync"] == 1
+    call = export(np.float32(2)).call
+    for function, allocations in [(call, 0), (on("gpu_stream:1", call), 1)]:
+        with simulator.counting() as made:
+            assert jax.jit(function)(np.float32(2)) == 2
+        assert made["cuMemAllocAsync"] == made["cuMemFreeAsync"] == allocations
 
 
 def test_a_call_that_xla_would_offload_is_an_error_and_no_abort():
@@ -79,7 +81,9 @@ def test_a_call_that_xla_would_offload_is_an_error_and_no_abort():
 
         negate = js.host("negate(x: f32[n]) -> f32[n]")(np.negative)
         x = jnp.ones(2)
+        keep = js.native("void keep(float x, float& y) { y = x; }", "keep(x: f32) -> f32").keep
         for f in [
+            jax.export.export(jax.jit(keep), disabled_checks=js.export_checks())(x).call,
             negate,
             jax.jit(lambda x: negate(x) + 1),
             lambda x: jax.lax.map(negate, x[None]),
@@ -93,5 +97,5 @@ def test_a_call_that_xla_would_offload_is_an_error_and_no_abort():
         print(jax.jit(on("device_host", negate))(jax.device_put(x, jax.devices("cpu")[0])))
     """)
     refusal = ' cannot be called under compute_on("device_host")'
-    refused = [name + refusal for name in ("negate", "negate", "negate", "tap(print)")]
+    refused = [name + refusal for name in ("keep", *["negate"] * 3, "tap(print)")]
     assert printed.splitlines() == [*refused, "[-1. -1.]"]
