@@ -33,13 +33,14 @@ def test_every_device_raises_and_the_next_call_works(symbolic):
         op = js.native(HALF, "half(x: f32) -> f32").half
         line, grid = make_mesh(x=4), make_mesh(order=[2, 0, 3, 1], x=2, y=2)
         partly, unchecked = dict(axis_names={{"x"}}), dict(check_vma=False)
+        rows = 8 // grid.shape["x"]
         for mesh, size, case in [
             (line, 8, lambda half: lambda x: half(x).sum() + x.max()),
             (grid, 8, lambda half: lambda x: in_loop(half)(x).sum()),
-            (line, 2, lambda half: on_shards(half, line)),
-            (line, 2, lambda half: on_shards(in_cond(half), line, **unchecked)),
-            (grid, 4, lambda half: on_shards(half, grid, **partly)),
-            (grid, 4, lambda half: on_shards(in_loop(half), grid, **partly, **unchecked)),
+            (line, 8 // line.size, lambda half: on_shards(half, line)),
+            (line, 8 // line.size, lambda half: on_shards(in_cond(half), line, **unchecked)),
+            (grid, rows, lambda half: on_shards(half, grid, **partly)),
+            (grid, rows, lambda half: on_shards(in_loop(half), grid, **partly, **unchecked)),
         ]:
             function = jax.jit(case(exported(op, "n" if {symbolic} else str(size)).call))
             good, bad = put(mesh, GOOD, "x"), put(mesh, np.where(GOOD == 8, -8, GOOD), "x")

@@ -69,7 +69,8 @@ def test_on_one_stream_scratch_comes_from_xlas_pool():
 def test_an_exported_program_is_ready_for_any_stream():
     export = jax.export.export(jax.jit(op("by_scratch")), disabled_checks=js.export_checks())
     call = export(np.float32(2)).call
-    for function, allocations in [(call, 0), (on("gpu_stream:1", call), 1)]:
+    elsewhere = on("gpu_stream:1", op("by_scratch"))
+    for function, allocations in [(call, 0), (lambda x: elsewhere(call(x)), 2)]:
         with simulator.counting() as made:
             assert jax.jit(function)(np.float32(2)) == 2
         assert made["cuMemAllocAsync"] == made["cuMemFreeAsync"] == allocations
