@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import jaxsplice as js
-from jaxsplice._autodiff.looks_linear import looks_linear
+from jaxsplice._autodiff.looks_linear import why_not_linear
 
 X, G, DG = np.float32([[0.5, -1, 2], [1, -2, 3], [0.3, 0.7, -1.1]])
 _add = js.host("add(a: f32, b: f32) -> f32")(np.add)
@@ -75,8 +75,8 @@ def test_any_other_rule_needs_one_for_its_kernel(name):
 @pytest.mark.parametrize("name", LINEAR | WITH_OFFSET)
 def test_an_offset_is_noticed(name):
     jaxpr = jax.make_jaxpr((LINEAR | WITH_OFFSET)[name])(G, X)
-    assert looks_linear(jaxpr, jaxpr.jaxpr.invars[:1])
-    assert looks_linear(jaxpr, jaxpr.jaxpr.invars[:1], strictly=True) == (name in LINEAR)
+    assert not why_not_linear(jaxpr, jaxpr.jaxpr.invars[:1])
+    assert bool(why_not_linear(jaxpr, jaxpr.jaxpr.invars[:1], strictly=True)) != (name in LINEAR)
 
 
 def test_a_kernel_that_is_given_a_zero_cotangent_adds_no_offset():
@@ -235,8 +235,9 @@ def test_a_reference_allows_no_transpose_of_a_kernel_that_clips():
 def test_a_reference_that_stands_in_for_another_bwd_warns(change):
     back = js.host("back(x: f32, g: f32) -> f32")(lambda x, g: np.cos(x) * g)
     pullback = _with_bwd(lambda g, x: back(x, change(g, x)), reference=True)
-    with pytest.warns(RuntimeWarning, match="sine uses its reference.*Give rules to the ops"):
-        jax.jvp(pullback, (G / 2,), (DG,))
+    for derivative in (jax.jacfwd, jax.jacrev):
+        with pytest.warns(RuntimeWarning, match=r"sine uses its reference.*give the ops"):
+            derivative(pullback)(G / 2)
 
     back.defreference(lambda x, g: jnp.cos(x) * g)  # The advice works.
     expected = jax.jvp(lambda g: jnp.cos(X) * change(g, X), (G / 2,), (DG,))
@@ -249,3 +250,19 @@ def test_a_bwd_that_reverses_the_gradient_is_transposed_by_its_kernels_rule():
     pullback = _with_bwd(lambda g, x: -back(x, g), reference=True)
     for transposed in (jax.vjp(pullback, G)[1], jax.linear_transpose(pullback, G)):
         np.testing.assert_allclose(transposed(DG)[0], -np.cos(X) * DG, rtol=1e-6)
+
+
+def test_a_reference_that_is_not_used_gives_no_warning():
+    clip = _kernel(lambda g: np.clip(g, -1, 1), "vjp", _clip)
+    pullback = _with_bwd(lambda g, x: jnp.cos(x) * clip(g), reference=True)
+    expected = jax.jacrev(lambda g: jnp.cos(X) * _clip(g))(G * 0.4)
+    np.testing.assert_allclose(jax.jacrev(pullback)(G * 0.4), expected, rtol=1e-6)
+
+
+def test_a_refused_transpose_names_the_kernel_that_is_not_shown_to_be_linear():
+    triple = _kernel(lambda g: 3 * g, "jvp", lambda g: 3 * g)
+    pullback = _with_bwd(lambda g, x: jnp.cos(x) * triple(g) / 3, reference=True)
+    with pytest.raises(js.Error, match=r"to ruled, whose rules do not show.*ruled.deftranspose"):
+        jax.linear_transpose(pullback, G)(DG)
+    triple.deftranspose(lambda c, g: triple(c), wrt="g")
+    np.testing.assert_allclose(jax.linear_transpose(pullback, G)(DG)[0], np.cos(X) * DG, rtol=1e-6)

@@ -12,7 +12,7 @@ from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr, Var
 
 from jaxsplice._autodiff.forward import Jvp
-from jaxsplice._autodiff.looks_linear import lacks_rules, looks_linear
+from jaxsplice._autodiff.looks_linear import lacks_rules, why_not_linear
 from jaxsplice._core import avals
 from jaxsplice._core.definition import VjpRule
 from jaxsplice._core.function import (
@@ -267,19 +267,17 @@ class Pullback(Function):
         if self.linear.cached is None or jvp.primal.reference is None:
             return None
         reverse = vjp_of(jvp.primal.reference, jvp.perturbed)
+        return lambda *operands: self._from_primals(reverse, operands)
 
-        def one_item(*operands: Array) -> list[Array]:
-            if self.linear.users_rule is not None and not self._is_linear:
-                warnings.warn(
-                    f"a higher derivative of {self.title} uses its reference, because an op that"
-                    " its bwd rule calls lacks a rule. But bwd may clip the cotangent or add to it,"
-                    " which the reference does not. Give rules to the ops that bwd calls",
-                    RuntimeWarning,
-                    stacklevel=1,
-                )
-            return self._from_primals(reverse, operands)
-
-        return one_item
+    def note_use_of_reference(self) -> None:
+        if self.linear.users_rule is not None and (doubt := self._doubt):
+            warnings.warn(
+                f"a higher derivative of {self.title} uses its reference, which is right only if"
+                f" its bwd rule is the true derivative. But that rule {doubt}. To have it"
+                " differentiated as written, give the ops that it calls rules for this mode",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def __repr__(self) -> str:
         return f"pullback({self.linear.jvp.primal!r})"
@@ -309,7 +307,7 @@ class Pullback(Function):
         if not any(self.split_operands(perturbed).cotangents):
             return False
         fed = functions_fed_by(self.traced.jaxpr, only(self.takes, self._inputs))
-        return any(map(lacks_rules, fed)) and self._is_linear
+        return any(map(lacks_rules, fed)) and not self._doubt
 
     @property
     def _inputs(self) -> Sequence[Var]:
@@ -317,8 +315,8 @@ class Pullback(Function):
         return parts(self.traced.jaxpr.invars, len(self.linear.residuals))[1]
 
     @property
-    def _is_linear(self) -> bool:
-        return looks_linear(self.traced, self._inputs, strictly=True)
+    def _doubt(self) -> str:
+        return why_not_linear(self.traced, self._inputs, strictly=True)
 
     def forward_rule(self, perturbed: Mask) -> Forward:
         residuals, primals, cotangents = self.split_operands(perturbed)
@@ -354,10 +352,11 @@ class Pullback(Function):
         wanted = self.split_operands(linear)
         if any(wanted.residuals + wanted.primals):
             return super().transpose(levels, operands, cotangents)
-        if not looks_linear(self.traced, only(wanted.cotangents, only(self.takes, self._inputs))):
+        if doubt := why_not_linear(
+            self.traced, only(wanted.cotangents, only(self.takes, self._inputs))
+        ):
             raise Error(
-                f"the pullback of {self.title} cannot be transposed, because its bwd rule does"
-                " something to the cotangent that is not linear, such as clipping or comparing it."
+                f"the pullback of {self.title} cannot be transposed, because its bwd rule {doubt}."
                 " Differentiate the pullback with jax.vjp instead"
             )
 

@@ -128,6 +128,9 @@ class Jvp(Function):
         reference = self.primal.reference
         return reference and self.flattened(jvp_of(reference, self.perturbed))
 
+    def note_use_of_reference(self) -> None:
+        self.primal.note_use_of_reference()
+
     def __repr__(self) -> str:
         return f"jvp({self.primal!r})"
 
@@ -246,7 +249,10 @@ class Jvp(Function):
         return True
 
     def one_item(self, *operands: Array) -> Sequence[Array]:
-        return self._require_way().one_item(*operands)
+        way = self._require_way()
+        if way.from_reference:
+            self.note_use_of_reference()
+        return way.one_item(*operands)
 
     def result_levels(self, levels: Sequence[Levels]) -> list[Levels]:
         # jacfwd requires that the results are not batched by the tangents alone.
@@ -274,7 +280,7 @@ class Jvp(Function):
             batched = self.primal.directions_rule(self.perturbed)
             if batched is not None:
                 return self._in_all_directions(batched, directions, levels, operands)
-        return map_items_to(way.one_item, levels, operands, want)
+        return map_items_to(self.one_item, levels, operands, want)
 
     def _in_all_directions(
         self, rule: Forward, directions: Levels, levels: Sequence[Levels], operands: Sequence[Array]

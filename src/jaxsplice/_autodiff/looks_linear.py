@@ -36,17 +36,24 @@ _CUSTOM = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 
 
 class _NotLinear(Exception):
-    """An operation does something else to a value that depends on the inputs."""
+    """An operation may do something else to a value that depends on the inputs. It says what."""
 
 
-def looks_linear(code: ClosedJaxpr, inputs: Sequence[Var], strictly: bool = False) -> bool:
-    """Unless `strictly`, this asks only what a transpose needs, which ignores an offset."""
+_BENDS = "does something to the cotangent that is not linear, such as clipping or comparing it"
+
+
+def why_not_linear(code: ClosedJaxpr, inputs: Sequence[Var], strictly: bool = False) -> str:
+    """What the rule does that keeps it from looking linear, or else nothing.
+
+    Unless `strictly`, this asks only what a transpose needs, which ignores an offset.
+    """
     given = tuple(_Terms.LINEAR if each in inputs else _Terms.OFFSET for each in code.jaxpr.invars)
     try:
         results = _Reader(strictly).live_results(code, given)
-    except _NotLinear:
-        return False
-    return not (strictly and _Terms.OFFSET in _sum(results))
+    except _NotLinear as reason:
+        return str(reason)
+    adds = strictly and _Terms.OFFSET in _sum(results)
+    return "may add a term that does not vanish with the cotangent" if adds else ""
 
 
 def lacks_rules(function: Function) -> bool:
@@ -76,7 +83,7 @@ class _Reader:
                 return _of_constant(atom.val)
             terms = known.get(atom, _Terms.OFFSET)
             if _Terms.LINEAR in terms and not _has(jnp.inexact, atom):
-                raise _NotLinear  # An index or a flag that a kernel finds from the inputs.
+                raise _NotLinear(_BENDS)  # An index or a flag that a kernel finds from the inputs.
             return terms
 
         for eqn in jaxpr.eqns:
@@ -109,7 +116,8 @@ class _Reader:
             return carries
         is_custom = eqn.primitive in _CUSTOM and _Terms.LINEAR in _sum(given)
         if is_custom and (self.strictly or any(functions_in([eqn]))):
-            raise _NotLinear  # It has a rule of JAX's, which may say otherwise than its code.
+            # Its rule may say otherwise than its code.
+            raise _NotLinear("passes the cotangent through a jax.custom_jvp or custom_vjp")
         if len(bodies) == 1 and _is_called_once(eqn, bodies[0]):
             return self.results(bodies[0], given)
         return (self.operation(eqn, given),) * len(eqn.outvars)
@@ -134,14 +142,14 @@ class _Reader:
             return (_sum(only(moving, given)),) * count
         if meaning := function.reference if isinstance(function, Call) else function.one_item:
             return self.live_results(_traced(function, meaning), given)
-        raise _NotLinear  # A derivative shows neither an offset nor a step.
+        raise _unproven(function)  # A derivative shows neither an offset nor a step.
 
     def operation(self, eqn: JaxprEqn, given: _Values) -> _Terms:
         """The terms of all results of an equation that holds no code for us to follow."""
         moving = tuple(_Terms.LINEAR in each for each in given)
         if any(moving):
             if not self.transposes(eqn, moving):
-                raise _NotLinear
+                raise _NotLinear(_BENDS)
             linear = moving
         elif eqn.primitive is primitives.convert_element_type_p:
             return given[0]
@@ -172,7 +180,14 @@ def _traced(op: Function, meaning: ItemFunction) -> ClosedJaxpr:
     try:
         return trace(op.title, meaning, op.operands)
     except Error as error:
-        raise _NotLinear from error
+        raise _unproven(op) from error
+
+
+def _unproven(op: Function) -> _NotLinear:
+    return _NotLinear(
+        f"passes the cotangent to {op.title}, whose rules do not show that it is linear in that, as"
+        f" {op.title}.deftranspose(rule, wrt=...) would"
+    )
 
 
 def _of_constant(value: object) -> _Terms:

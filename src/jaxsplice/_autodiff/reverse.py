@@ -138,6 +138,7 @@ def _choose(jvp: Jvp) -> tuple[Reverse, Reverse | None]:
     if own is not None:
         return (own, None) if reference is None or jvp.effects else (_as_cache(jvp, own), own)
     if reference is not None:
+        primal.note_use_of_reference()
         fallback = vjp_of(reference, perturbed)
         return Reverse(lambda *xs: (primal(*xs), fallback.forward(*xs)[1]), fallback.backward), None
 

@@ -101,6 +101,10 @@ class Function:
         """The same function in pure JAX, derived from the op's `defreference`."""
         return None
 
+    def note_use_of_reference(self) -> None:
+        """Called when a derivative is taken from `reference`, for want of a rule."""
+        return None
+
     @cached_property
     def differentiable(self) -> Mask:
         """Which results have tangents."""
