@@ -43,7 +43,8 @@ def is_narrow(allowed: range) -> bool:
 
 def weak_integer_outside(value: object, allowed: range | None) -> int | None:
     """A value outside `allowed`, if `value` is a concrete, weakly typed integer and has one."""
-    value = traces.all_lanes(value)
+    if not traces.is_staging():  # In a branch, some lanes may be off.
+        value = traces.all_lanes(value)
     if allowed is None or isinstance(value, jax.core.Tracer):
         return None
     if isinstance(value, int):
