@@ -120,3 +120,13 @@ def test_an_op_with_no_results_runs_once_or_is_refused():
         jax.jit(function)(x)
         js.sync()
         assert lib.count(0.0) == count
+
+    like = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2 * n"), x.dtype, sharding=x.sharding)
+    export = jax.export.export(jax.jit(noted), disabled_checks=js.export_checks())
+    if jax.__version_info__ < (0, 12):
+        with pytest.raises(js.Error, match=r"note has no results, and an array of symbolic size"):
+            export(like)
+    else:
+        np.testing.assert_array_equal(export(like).call(x), x)
+        js.sync()
+        assert lib.count(0.0) == 1

@@ -99,3 +99,28 @@ def test_a_tap_beside_a_mesh_with_an_axis_of_size_one(kind, sizes):
     assert_close(seen, [x])
     assert_close(found, expected)
     assert found.sharding == expected.sharding
+
+
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="JAX has only Shardy")
+@pytest.mark.several_devices(4)
+def test_the_older_partitioner_runs_a_shard_map_in_a_branch_of_another():
+    run_python(
+        """
+        jax.config.update("jax_use_shardy_partitioner", False)
+        from sharding.failing import GOOD, P, op
+        from sharding.meshes import make_mesh, put
+
+        def mapped(function, axis, **mesh):
+            specs = dict(in_specs=P(axis), out_specs=P(axis), axis_names={axis}, check_vma=False)
+            return jax.shard_map(function, **specs, **mesh)
+
+        grid = make_mesh(x=2, y=2)
+        branch = lambda x: jax.lax.cond(x[0] > 4, mapped(op, "y"), lambda x: x, x)
+        found = jax.jit(mapped(branch, "x", mesh=grid))(put(grid, GOOD, ("x", "y")))
+        np.testing.assert_array_equal(found, np.where(GOOD > 4, GOOD / 2, GOOD))
+        """,
+        env={
+            "JAX_NUM_CPU_DEVICES": "4",
+            "XLA_FLAGS": "--xla_cpu_collective_call_terminate_timeout_seconds=20",
+        },
+    )

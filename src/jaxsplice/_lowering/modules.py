@@ -9,6 +9,7 @@ from jax.extend.mlir.dialects import func
 CALLS = {"func.call": "callee", "stablehlo.composite": "decomposition"}
 """The operations that call a function, each with the attribute that names it."""
 CUSTOM_CALL = "stablehlo.custom_call"
+CONDS = ("stablehlo.case", "stablehlo.if")
 LOOP = "stablehlo.while"
 SHARD_MAP = "sdy.manual_computation"
 

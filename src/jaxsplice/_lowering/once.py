@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.core import ShapedArray
+from jax.export import is_symbolic_dim
 from jax.extend.mlir import ir
 
 from jaxsplice._errors import Error
@@ -40,6 +41,12 @@ def lower(
             f"{call.title} is in a shard_map or pmap over {context.total_devices} devices, but JAX"
             " does not compile this program for them, since it uses no array that is there. Give"
             " it a mapped argument, or call the shard_map inside `with jax.set_mesh(mesh):`"
+        )
+    sizes = (size for each in context.operands for size in each.shape)
+    if devices > 1 and not mlir.FILLS_SIZES_IN_SHARD_MAP and any(map(is_symbolic_dim, sizes)):
+        raise Error(
+            f"{call.title} has no results, and an array of symbolic size on several devices, which"
+            " needs JAX 0.12. Upgrade JAX, or export it with fixed sizes"
         )
     mesh = whole.mesh_of(context)
     free = tuple(mesh.auto_axes)

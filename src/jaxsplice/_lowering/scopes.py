@@ -138,6 +138,12 @@ _COLLECTIVES = frozenset(
 )
 
 
+def may_differ(operation: ir.Operation) -> bool:
+    """Whether it is a cond or a loop that two devices might run differently."""
+    is_open_loop = operation.name == modules.LOOP and not _is_counted(operation)
+    return is_open_loop or operation.name in modules.CONDS
+
+
 def _is_counted(loop: ir.Operation) -> bool:
     """Whether constants alone decide how long a loop runs, as they do for a scan."""
     test, body = modules.blocks_of(loop)

@@ -37,7 +37,7 @@ from jaxsplice._lowering.modules import (
 )
 from jaxsplice._lowering.scopes import Scope
 
-_CONSTRUCTS = (LOOP, "stablehlo.case", "stablehlo.if", SHARD_MAP)
+_CONSTRUCTS = (LOOP, *modules.CONDS, SHARD_MAP)
 
 
 def share_failures(
@@ -69,9 +69,17 @@ def share_failures(
 def _without_shardy(
     module: Module, around: Sequence[ir.Operation]
 ) -> list[tuple[ir.Operation, Scope]]:
-    """The shard_maps of XLA's older partitioner. Only full ones have calls."""
+    """The shard_maps of XLA's older partitioner. Only full ones, or nested ones, have calls.
+
+    That partitioner aborts on a report that leaves an inner one, so none is shared if it must.
+    """
     bodies = without_shardy.shard_maps_among(around)
-    return [(each, Scope.holding_all(module.devices)) for each in bodies]
+    left_out = set[ir.Operation]()
+    for inner in bodies:
+        apart = filter(scopes.may_differ, module.around([inner]))
+        if outer := without_shardy.shard_maps_among(module.around(apart)):
+            left_out.update([inner, *outer])
+    return [(each, Scope.holding_all(module.devices)) for each in bodies if each not in left_out]
 
 
 def _fails(operation: ir.Operation) -> bool:
