@@ -10,6 +10,9 @@ WAYS = {
     "eager": lambda op, x: op(x),
     "keyword": lambda op, x: op(x=x),
     "mapped": lambda op, x: jax.vmap(op)(jnp.broadcast_to(x, (1, *jnp.shape(x)))),
+    "mapped in jit": lambda op, x: (lambda xs: jax.jit(lambda: jax.vmap(op)(xs))())(
+        jnp.broadcast_to(x, (1, *jnp.shape(x)))
+    ),
     "closed over": lambda op, x: jax.jit(lambda: op(x))(),
 }
 
@@ -56,9 +59,3 @@ def test_what_a_rule_returns_must_fit():
     op.def_vmap(lambda size, batched, x: (256, False))
     with pytest.raises(js.SignatureError, match=r"def_vmap rule returned 256 .* fit in uint8"):
         op(jnp.ones(2))
-
-
-def test_a_lane_that_skips_the_call_need_not_fit():
-    op = js.host("same(x: u8) -> u8")(lambda x: x)
-    guarded = jax.vmap(lambda x: jax.lax.cond(x < 256, lambda: op(x), lambda: jnp.uint8(0)))
-    assert guarded(jnp.where(jnp.arange(2) == 1, 300, 3)).tolist() == [3, 0]

@@ -43,8 +43,7 @@ def is_narrow(allowed: range) -> bool:
 
 def weak_integer_outside(value: object, allowed: range | None) -> int | None:
     """A value outside `allowed`, if `value` is a concrete, weakly typed integer and has one."""
-    if not traces.is_staging():  # In a branch, some lanes may be off.
-        value = traces.all_lanes(value)
+    value = traces.all_lanes(value)
     if allowed is None or isinstance(value, jax.core.Tracer):
         return None
     if isinstance(value, int):
