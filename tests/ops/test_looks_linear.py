@@ -236,7 +236,7 @@ def test_a_reference_that_stands_in_for_another_bwd_warns(change):
     back = js.host("back(x: f32, g: f32) -> f32")(lambda x, g: np.cos(x) * g)
     pullback = _with_bwd(lambda g, x: back(x, change(g, x)), reference=True)
     for derivative in (jax.jacfwd, jax.jacrev):
-        with pytest.warns(RuntimeWarning, match=r"sine uses its reference.*give the ops"):
+        with pytest.warns(RuntimeWarning, match=r"sine uses its reference.*give rules to the"):
             derivative(pullback)(G / 2)
 
     back.defreference(lambda x, g: jnp.cos(x) * g)  # The advice works.
@@ -266,3 +266,16 @@ def test_a_refused_transpose_names_the_kernel_that_is_not_shown_to_be_linear():
         jax.linear_transpose(pullback, G)(DG)
     triple.deftranspose(lambda c, g: triple(c), wrt="g")
     np.testing.assert_allclose(jax.linear_transpose(pullback, G)(DG)[0], np.cos(X) * DG, rtol=1e-6)
+
+
+@pytest.mark.parametrize("last", [jax.grad, jax.jacfwd])
+def test_a_reference_that_is_first_needed_at_the_third_order_warns(last):
+    back = js.host("back(x: f32, g: f32) -> f32")(lambda x, g: np.cos(x) * g)
+    sin, cos, op = (js.host("wave(x: f32) -> f32")(each) for each in (np.sin, np.cos, np.sin))
+    back.defvjp(lambda *xs: (back(*xs), xs), lambda r, h: (-sin(r[0]) * r[1] * h, cos(r[0]) * h))
+    op.defvjp(lambda x: (op(x), x), lambda x, g: (back(x, _clip(g)),))
+    op.defreference(jnp.sin)
+    second = jax.grad(jax.grad(lambda x: 3 * op(x) ** 2))
+    np.testing.assert_allclose(second(0.7), -np.sin(0.7), rtol=1e-6)  # The cotangent is clipped.
+    with pytest.warns(RuntimeWarning, match="wave uses its reference"):
+        last(second)(0.7)

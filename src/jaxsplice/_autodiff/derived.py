@@ -270,11 +270,12 @@ class Pullback(Function):
         return lambda *operands: self._from_primals(reverse, operands)
 
     def note_use_of_reference(self) -> None:
+        self.linear.jvp.note_use_of_reference()  # It may be the pullback of another.
         if self.linear.users_rule is not None and (doubt := self._doubt):
             warnings.warn(
                 f"a higher derivative of {self.title} uses its reference, which is right only if"
                 f" its bwd rule is the true derivative. But that rule {doubt}. To have it"
-                " differentiated as written, give the ops that it calls rules for this mode",
+                " differentiated as written, give rules to the ops that fwd and bwd call",
                 RuntimeWarning,
                 stacklevel=1,
             )
