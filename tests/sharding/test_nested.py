@@ -103,12 +103,14 @@ def test_a_tap_beside_a_mesh_with_an_axis_of_size_one(kind, sizes):
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="JAX has only Shardy")
 @pytest.mark.several_devices(4)
-def test_the_older_partitioner_runs_a_shard_map_in_a_branch_of_another():
+def test_the_older_partitioner_runs_a_shard_map_in_a_branch_or_scan_of_another():
     run_python(
         """
         jax.config.update("jax_use_shardy_partitioner", False)
-        from sharding.failing import GOOD, P, op
+        import pytest
+        from sharding.failing import GOOD, P, in_scan, op
         from sharding.meshes import make_mesh, put
+        from support import FAILURE
 
         def mapped(function, axis, **mesh):
             specs = dict(in_specs=P(axis), out_specs=P(axis), axis_names={axis}, check_vma=False)
@@ -118,6 +120,11 @@ def test_the_older_partitioner_runs_a_shard_map_in_a_branch_of_another():
         branch = lambda x: jax.lax.cond(x[0] > 4, mapped(op, "y"), lambda x: x, x)
         found = jax.jit(mapped(branch, "x", mesh=grid))(put(grid, GOOD, ("x", "y")))
         np.testing.assert_array_equal(found, np.where(GOOD > 4, GOOD / 2, GOOD))
+
+        total = jax.jit(lambda x: mapped(in_scan(mapped(op, "y")), "x", mesh=grid)(x).sum())
+        with pytest.raises(FAILURE, match="negative -8"):
+            float(total(put(grid, np.where(GOOD == 8, -8, GOOD), ("x", "y"))))
+        assert total(put(grid, GOOD, ("x", "y"))) == GOOD.sum() / 4
         """,
         env={
             "JAX_NUM_CPU_DEVICES": "4",

@@ -156,11 +156,16 @@ def _is_counted(loop: ir.Operation) -> bool:
         if value in carried:
             place = ir.BlockArgument(value).arg_number
             todo += [loop.operands[place], modules.last_of(body).operands[place]]
-        elif isinstance(value.owner, ir.Block) or value.owner.operation.name not in _ARITHMETIC:
+        elif isinstance(value.owner, ir.Block) or not _is_arithmetic(value.owner.operation):
             return False
         else:
             todo += value.owner.operands
     return True
+
+
+def _is_arithmetic(operation: ir.Operation) -> bool:
+    """For XLA's older partitioner, JAX also marks a loop's counter with its sharding."""
+    return operation.name in _ARITHMETIC or stored.handler_of(operation) == "Sharding"
 
 
 _ARITHMETIC = frozenset(
