@@ -130,7 +130,7 @@ def test_a_tap_that_waits_for_its_own_program_says_so():
             while not results:
                 time.sleep(0.01)
             print("reading", flush=True)
-            print(np.asarray(results[0]))
+            print(results[0].tolist())
         results.append(js.jit(lambda m: js.tap(report, m[0, 0], through=m @ m))(jnp.eye(200)))
         time.sleep(60)
     """
@@ -139,6 +139,7 @@ def test_a_tap_that_waits_for_its_own_program_says_so():
         try:
             assert child.stdout.readline() == b"reading\n"
             assert select.select([child.stderr], [], [], 10)[0]
-            assert b"tap(report) has been waiting" in child.stderr.readline()
+            said = child.stderr.readline()
+            assert b"tap(report) has been waiting" in said and b"at <string>:" in said
         finally:
             child.kill()

@@ -14,6 +14,7 @@ from jaxsplice._jax import backends, traces
 
 _MOST_OBJECTS = 200_000
 _THREAD_LIBRARIES = frozenset({"threading", "concurrent", "multiprocessing", "joblib"})
+_WAITING = _THREAD_LIBRARIES | {"jax", "jaxlib", "numpy"}  # A wait is placed in their caller.
 _SAMPLE_SECONDS, _IDLE_SHARE = 0.2, 0.1
 
 _told_of_workers = set[str]()  # Titles. A wait for other processes looks the same, and may recur.
@@ -40,7 +41,7 @@ def report_if_stuck(title: str, thread: int) -> bool:
         )
     else:
         return False
-    place = next((each for each in _stack(frame) if not _is_thread_library(each)), frame)
+    place = next((each for each in _stack(frame) if _package(each) not in _WAITING), frame)
     print(
         f"jaxsplice: {title} has been waiting for several seconds, at {place.f_code.co_filename}:"
         f"{place.f_lineno}, and {cause}",
