@@ -23,6 +23,7 @@ import jaxsplice as js
 READS = ["read", "read", "negate"]
 WRITES = ["write", "write", "constant", "tap", "tap", "through"]
 NESTS = ["jax.jit", "js.jit", "scan", "cond", "checkpoint", "vmap", "grad", "unused", "while"]
+NESTS += ["switch"]
 LANES = np.arange(2, dtype=np.float32)
 
 
@@ -103,6 +104,8 @@ class Model:
                 return self.run(body * (number % 3), x)
             case "cond":
                 return self.run(body * (self.states[which] % 2), x)
+            case "switch":
+                return self.run(body * (self.states[which] % 3), x)
             case "cond by lane":
                 (y, back), on = self.run(body, x), x[..., :1] % 2 == 1
                 return np.where(on, y, x), lambda g: np.where(on, back(g), g)
@@ -185,6 +188,8 @@ def traced_node(kind, number, inner, log, stores, x):
             return count_to(lambda: number % 3, body, x)
         case "cond":
             return lax.cond(store.peek() % 2 == 1, body, lambda x: x, x)
+        case "switch":
+            return lax.switch(store.peek() % 3, [lambda x: x, body, lambda x: body(body(x))], x)
         case "cond by lane":
             return lax.cond(x[0] % 2 == 1, body, lambda x: x, x)
         case "while by lane":
