@@ -186,7 +186,10 @@ def test_a_program_lowers_to_the_same_text_in_every_process():
         import jaxsplice as js
         def f(x):
             jax.debug.print("{{}}", x)
+            js.tap(lambda x: None, x)
             return jax.jit(lambda x: js.tap(print, x, through=x))(x) + 1
+        for _ in range({count} % 3):
+            jax.jit(lambda x: js.tap(lambda x: None, x))(1.0)
         import re
         print(re.sub(r"index = \\\\d+", "", jax.jit(f).lower(1.0).as_text()))
     """

@@ -155,3 +155,17 @@ def test_a_traced_ref_is_refused_with_advice_that_works(jit):
     jit(lambda ref: js.tap(seen.append, ref[...]))(ref)
     js.sync()
     assert [each.tolist() for each in seen] == [[1, 1]]
+
+
+def test_a_callable_whose_missing_attributes_are_key_errors(jit):
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+        __hash__ = object.__hash__
+
+        def __call__(self, x):
+            self["seen"] = float(x)
+
+    settings = Settings()
+    jit(lambda x: js.tap(settings, x))(2.0)
+    js.sync()
+    assert settings.seen == 2

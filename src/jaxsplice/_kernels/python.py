@@ -78,7 +78,7 @@ class HostKernel(Kernel):
         self.function = _adapted(function, signature, options)  # What the runtime calls.
         self.checker = checker or Checker(signature, options.out)
         self.constructor = constructor
-        self.key = unique_key(signature.text)
+        self.key = function_key(signature.text, function)
 
     def target(self, variant: Variant, statics: Statics, platform: str) -> Target | None:
         function = self.on_gpu() if platform == "cuda" else self.function
@@ -222,6 +222,18 @@ def _set_up() -> None:
 
 
 def name_of(function: Callable[..., object]) -> str:
-    """A function's name in messages. It sees through functools.partial."""
-    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
-    return str(name).strip("<>")
+    """A function's name in messages."""
+    return _name(function, "__name__").strip("<>")
+
+
+def function_key(description: str, function: Callable[..., object]) -> str:
+    """A `unique_key` that does not depend on what the process has done with other functions."""
+    return unique_key(f"{description} {_name(function, '__qualname__')}")
+
+
+def _name(function: Callable[..., object], attribute: str) -> str:
+    """It sees through functools.partial. An object with no name has that of its class."""
+    try:
+        return str(getattr(getattr(function, "func", function), attribute))
+    except Exception:  # A `__getattr__` may raise anything.
+        return str(getattr(type(function), attribute))

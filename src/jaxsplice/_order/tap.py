@@ -11,8 +11,7 @@ from jaxsplice._core.masks import only, replaced
 from jaxsplice._errors import SignatureError
 from jaxsplice._jax import traces
 from jaxsplice._jax.features import ORDER
-from jaxsplice._kernels.kernel import unique_key
-from jaxsplice._kernels.python import name_of, prepare_for_host_calls
+from jaxsplice._kernels.python import function_key, name_of, prepare_for_host_calls
 from jaxsplice._order import background
 from jaxsplice._order.install import install
 from jaxsplice._order.tap_primitive import Tap
@@ -83,7 +82,7 @@ def tap(
         function()  # Queueing it takes no JAX code, so another tap may do that.
         return through
     # Outside a trace no key is needed, and taking one would change those of later programs.
-    key = "" if traces.at_top_level() else unique_key(title)
+    key = "" if traces.at_top_level() else function_key(title, fn)
     with jax.named_scope(title):
         call = Tap(title, key, function, len(sent), len(waited))
         results = call.bind(sent, waited, list(map(_plain, passed)))
