@@ -58,9 +58,10 @@ def share_failures(
     found = [(each, Scope().inside(module, each)) for each in around if each.name == SHARD_MAP]
     inside = {x for outer, _ in found for x in module.within(blocks_of(outer)[0])}
     outside = [x for x in module.custom_calls if x not in inside and _is_whole(x) and _fails(x)]
-    for outermost, scope in found or _without_shardy(module, list(around)):
-        if outermost not in inside and scope.sizes:
-            editor.outermost(outermost, scope)
+    found = found or _without_shardy(module, list(around))
+    # All are chosen first: an edit erases inner ones, and to touch an erased operation crashes.
+    for outermost, scope in [pair for pair in found if pair[0] not in inside and pair[1].sizes]:
+        editor.outermost(outermost, scope)
     if module.devices > 1 and partitioner.is_shardy():
         for call in outside:
             editor.raise_after(call, Scope.holding_none(module))
