@@ -121,10 +121,11 @@ def test_the_older_partitioner_runs_a_shard_map_in_a_branch_or_scan_of_another()
         found = jax.jit(mapped(branch, "x", mesh=grid))(put(grid, GOOD, ("x", "y")))
         np.testing.assert_array_equal(found, np.where(GOOD > 4, GOOD / 2, GOOD))
 
-        total = jax.jit(lambda x: mapped(in_scan(mapped(op, "y")), "x", mesh=grid)(x).sum())
+        twice = lambda x: mapped(op, "y")(abs(x)) + in_scan(mapped(op, "y"))(x)
+        total = jax.jit(lambda x: mapped(twice, "x", mesh=grid)(x).sum())
         with pytest.raises(FAILURE, match="negative -8"):
             float(total(put(grid, np.where(GOOD == 8, -8, GOOD), ("x", "y"))))
-        assert total(put(grid, GOOD, ("x", "y"))) == GOOD.sum() / 4
+        assert total(put(grid, GOOD, ("x", "y"))) == 0.75 * GOOD.sum()
         """,
         env={
             "JAX_NUM_CPU_DEVICES": "4",

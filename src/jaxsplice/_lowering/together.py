@@ -60,7 +60,8 @@ def share_failures(
     outside = [x for x in module.custom_calls if x not in inside and _is_whole(x) and _fails(x)]
     found = found or _without_shardy(module, list(around))
     # All are chosen first: an edit erases inner ones, and to touch an erased operation crashes.
-    for outermost, scope in [pair for pair in found if pair[0] not in inside and pair[1].sizes]:
+    editor.chosen = {each: scope for each, scope in found if each not in inside and scope.sizes}
+    for outermost, scope in editor.chosen.items():
         editor.outermost(outermost, scope)
     if module.devices > 1 and partitioner.is_shardy():
         for call in outside:
@@ -106,6 +107,7 @@ def _has_symbolic_size(operation: ir.Operation) -> bool:
 class _Editor:
     def __init__(self, module: Module, patient: bool, functions: mlir.HostCallbacks) -> None:
         self.module, self.patient, self.functions = module, patient, functions
+        self.chosen: dict[ir.Operation, Scope] = {}  # The shard_maps that get an edit each.
 
     def contents(self, operation: ir.Operation) -> list[ir.Operation]:
         """The operation, and all that it holds or calls."""
@@ -136,8 +138,11 @@ class _Editor:
             # A call on shards shares its report among all devices when XLA partitions it.
             if stored.handler_of(operation) == handlers.SHARDED or not self.can_fail(operation):
                 continue
-            if operation.name in CALLS:  # The function may have callers that devices run apart.
-                todo += self.module.inline(operation)[::-1]
+            if operation.name in CALLS:
+                # The function may have callers that devices run apart. But it may be an inner
+                # shard_map of the older partitioner, which aborts if that is inlined.
+                if self.module.callee(operation) not in self.chosen:
+                    todo += self.module.inline(operation)[::-1]
             elif operation.name == SHARD_MAP:
                 self.together(blocks_of(operation)[0], scope.inside(self.module, operation))
             elif blocks := self.blocks_run_together(operation, scope):
