@@ -63,9 +63,10 @@ def share_failures(
     editor.chosen = {each: scope for each, scope in found if each not in inside and scope.sizes}
     for outermost, scope in editor.chosen.items():
         editor.outermost(outermost, scope)
-    if module.devices > 1 and partitioner.is_shardy():
+    if outside and module.devices > 1 and partitioner.is_shardy():
+        scope = Scope.holding_none(module)
         for call in outside:
-            editor.raise_after(call, Scope.holding_none(module))
+            editor.raise_after(call, scope)
 
 
 def _without_shardy(

@@ -61,13 +61,9 @@ class StoredCall:
 
 def calls_in(operation: ir.Operation) -> Iterator[StoredCall]:
     """Every call of a kernel inside an operation, such as a module's."""
-    if stored.calls_kernel(operation):
-        on_shards = stored.handler_of(operation) == handlers.SHARDED
-        yield _read_placeholder(operation) if on_shards else _read_call(operation)
-    for region in operation.regions:
-        for block in region.blocks:
-            for inner in block.operations:
-                yield from calls_in(inner.operation)
+    for call in filter(stored.calls_kernel, modules.custom_calls_in(operation)):
+        on_shards = stored.handler_of(call) == handlers.SHARDED
+        yield _read_placeholder(call) if on_shards else _read_call(call)
 
 
 def retarget(call: StoredCall, target: Target, can_fail: bool, devices: int) -> None:
