@@ -59,8 +59,10 @@ XLA_FFI_Error* fence_cpu(XLA_FFI_CallFrame* frame) noexcept {
   if (const std::string_view text = xla.attribute("meet"); !text.empty()) {
     int32_t devices = 1;
     std::from_chars(text.data(), text.data() + text.size(), devices);
+    const void* group = static_cast<XLA_FFI_Buffer*>(frame->args.args[1])->data;
     try {
-      if (!meeting::attend(xla.run_id(), devices)) return xla.error(kAbandoned);
+      if (!meeting::attend(xla.run_id(), *static_cast<const int32_t*>(group), devices))
+        return xla.error(kAbandoned);
     } catch (...) {  // With no memory to wait here, the collective does the waiting.
     }
   }

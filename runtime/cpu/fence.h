@@ -26,7 +26,7 @@ XLA_FFI_Error* raise_report(const Xla& xla, const char* report, size_t size) noe
 bool defer_exception(XLA_FFI_CallFrame* frame) noexcept;
 
 // Each result reuses an operand. The first operand is a report. With the attribute "meet", it first
-// waits for that many devices to reach it.
+// waits for that many devices to reach it with the same second operand, an int32.
 XLA_FFI_Error* fence_cpu(XLA_FFI_CallFrame* frame) noexcept;
 
 }  // namespace jaxsplice

@@ -7,12 +7,13 @@
 #include <cstring>
 #include <ctime>
 #include <future>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <string_view>
 #include <thread>
-#include <unordered_map>
+#include <utility>
 
 namespace jaxsplice::meeting {
 namespace {
@@ -66,7 +67,8 @@ std::shared_future<Answer> ask(Answer (*question)()) {
 
 struct Registry {
   std::mutex mutex;
-  std::unordered_map<int64_t, std::shared_ptr<Meeting>> open;  // A run has one at a time.
+  // By run and group. A group has one at a time.
+  std::map<std::pair<int64_t, int32_t>, std::shared_ptr<Meeting>> open;
 };
 
 Registry& registry() {
@@ -79,16 +81,16 @@ Registry& registry() {
 std::atomic<double (*)()> bystanders_seconds{[] { return 0.0; }};
 std::atomic<bool (*)()> spans_processes{[] { return false; }};
 
-bool attend(int64_t run, int32_t devices) {
+bool attend(int64_t run, int32_t group, int32_t devices) {
   static const std::chrono::seconds timeout = xla_timeout();
   if (impossible) return true;
   std::unique_lock lock(registry().mutex);
-  std::shared_ptr<Meeting>& entry = registry().open[run];
+  std::shared_ptr<Meeting>& entry = registry().open[{run, group}];
   if (entry == nullptr) entry = std::make_shared<Meeting>();
   const std::shared_ptr<Meeting> meeting = entry;
   if (meeting->abandoned) return false;
   if (++meeting->present == devices) {
-    registry().open.erase(run);
+    registry().open.erase({run, group});
     meeting->complete = true;
     lock.unlock();
     meeting->changed.notify_all();

@@ -10,10 +10,10 @@
 
 namespace jaxsplice::meeting {
 
-// Returns true once `devices` threads have come with the same `run`. A device that failed alone
-// never comes, so all get false once the process has been idle for as long as XLA waits at a
-// collective. Devices of several processes cannot meet, and get true at once.
-bool attend(int64_t run, int32_t devices);
+// Returns true once `devices` threads have come with the same `run` and `group`. A device that
+// failed alone never comes, so all get false once the process has been idle for as long as XLA
+// waits at a collective. Devices of several processes cannot meet, and get true at once.
+bool attend(int64_t run, int32_t group, int32_t devices);
 
 // Gives the CPU seconds of threads that are known to run no device, such as one that loads data.
 // Their work does not keep the process from being idle. It is asked only after a long wait.

@@ -72,6 +72,59 @@ def test_devices_wait_for_a_slow_shard_for_longer_than_xla_would():
     )
 
 
+@pytest.mark.cpu_only("it is about the timeout of the CPU's collectives")
+def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_branch():
+    flags = "warn_stuck_timeout_seconds", "terminate_timeout_seconds"
+    run_python(
+        """
+        import time
+        from concurrent.futures import ThreadPoolExecutor
+        from jax import lax
+        from sharding.meshes import make_mesh, put
+
+        @js.host("(x: f32[...]) -> f32[...]")
+        def slow(x):
+            time.sleep(2.5 * (x.max() == 8))
+            return 2 * x
+
+        def over(axes, body, **mesh):
+            specs = dict(in_specs=jax.P(tuple(axes)), out_specs=jax.P(tuple(axes)))
+            return jax.shard_map(body, **specs, **mesh, axis_names=set(axes), check_vma=False)
+
+        def branch(body):
+            return lambda x: lax.cond(x[0] > 4, body, lambda x: 2 * x, x)
+
+        def after_collective(x):
+            step = lambda c: (slow(c[0] + lax.psum(c[0] - c[0], "y")), c[0][0] < 0)
+            return lax.while_loop(lambda c: c[1], step, (x, True))[0]
+
+        cases = [
+            (dict(x=2, y=2), "x", branch(slow)),
+            (dict(x=2, y=2), "x", branch(over("y", slow))),
+            (dict(x=2, y=2, z=1), "x", branch(over("y", slow))),
+            (dict(x=2, y=2, z=2), "x", branch(over("y", slow))),
+            (dict(x=2, y=2), "xy", after_collective),
+            (dict(x=2, y=2, z=1), "xy", after_collective),
+            (dict(x=2, y=2, z=2), "xy", after_collective),
+        ]
+        values, devices, programs = np.arange(1, 9, dtype=np.float32), iter(range(36)), []
+        for sizes, axes, body in cases:
+            order = [next(devices) for _ in range(np.prod(list(sizes.values())))]
+            mesh = make_mesh(order=order[::-1], **sizes)
+            x = put(mesh, values, tuple(sizes))
+            programs.append((jax.jit(over(axes, body, mesh=mesh)).lower(x).compile(), x))
+        with ThreadPoolExecutor(len(programs)) as pool:
+            found = list(pool.map(lambda each: each[0](each[1]).tolist(), programs))
+        assert found == [(2 * values).tolist()] * len(cases), found
+        """,
+        env={
+            "JAX_NUM_CPU_DEVICES": "36",
+            "XLA_FLAGS": " ".join(f"--xla_cpu_collective_call_{each}=1" for each in flags),
+        },
+        timeout=60,
+    )
+
+
 def test_a_waiting_device_does_not_need_the_gil():
     flags = "warn_stuck_timeout_seconds", "terminate_timeout_seconds"
     run_python(

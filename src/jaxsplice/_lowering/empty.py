@@ -73,7 +73,7 @@ def _give_an_array(module: Module, shard_map: ir.Operation) -> None:
         scalar = hlo.constant(ir.DenseElementsAttr.get(np.zeros((), np.uint8)))
     modules.widened(end, [scalar])
     shardings = scopes.shardings_of(shard_map, "out_shardings")
-    whole = scopes.whole(scopes.mesh_of(module, shard_map), [scalar])
+    whole = scopes.whole(scopes.mesh_of(module, shard_map), [scalar.type])
     modules.widened(
         shard_map,
         results=[scalar.type],

@@ -13,17 +13,27 @@ from jax.extend.mlir.dialects import sdy
 from jaxsplice._core.masks import inverted, only, replaced
 from jaxsplice._jax import mlir
 from jaxsplice._lowering import per_shard, reports, scopes
+from jaxsplice._lowering.reports import Groups
 from jaxsplice._lowering.scopes import Scope
 
 
-def agreed(report: ir.Value, scope: Scope) -> ir.Value:
-    """The same report on all devices that make one call in full, even if only one has failed."""
-    if len(scope.copies[0]) == 1:
+def agreed(report: ir.Value, groups: Groups, scope: Scope, patient: bool) -> ir.Value:
+    """As `reports.agreed`, in any scope."""
+    if len(groups[0]) == 1:
         return report
-    (found,) = _held(
-        scope, [report], [report.type], lambda own: [reports.agreed(own, scope.copies)]
-    )
-    return found
+    return _held(
+        scope, [report], [report.type], lambda own: [reports.agreed(own, groups, patient)]
+    )[0]
+
+
+def status(report: ir.Value, sets: Sequence[Groups], scope: Scope, patient: bool) -> ir.Value:
+    """As `reports.status`, in any scope."""
+    if not sets:
+        return reports.status(report)
+    number = mlir.tensor_type((), np.int32)
+    return _held(
+        scope, [report], [number], lambda own: [reports.status(own, *sets, patient=patient)]
+    )[0]
 
 
 def raised(
@@ -49,11 +59,16 @@ def _held(
     types: Sequence[ir.Type],
     body: Callable[..., Sequence[ir.Value]],
 ) -> list[ir.Value]:
-    """Emits a shard_map over the free axes. Each result has the rank of its operand."""
+    """Emits a shard_map over the free axes, if there are any."""
+    if not scope.free:
+        return list(body(*operands))
     assert scope.mesh is not None
-    whole = sdy.TensorShardingPerValueAttr.get(scopes.whole(scope.mesh, operands))
+    takes, gives = (
+        sdy.TensorShardingPerValueAttr.get(scopes.whole(scope.mesh, each))
+        for each in ([operand.type for operand in operands], types)
+    )
     axes = [ir.StringAttr.get(name) for name, _ in scope.sizes if name in scope.free]
-    shard_map = sdy.ManualComputationOp(types, operands, whole, whole, sdy.ManualAxesAttr.get(axes))
+    shard_map = sdy.ManualComputationOp(types, operands, takes, gives, sdy.ManualAxesAttr.get(axes))
     block = shard_map.body.blocks.append(*(each.type for each in operands))
     with ir.InsertionPoint(block):
         sdy.return_(body(*block.arguments))

@@ -7,9 +7,8 @@ will jax.custom_partitioning, which puts an address in the program and so defeat
 """
 
 import dataclasses
-import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -51,12 +50,18 @@ def is_splittable(context: mlir.Context) -> bool:
     return stated and partitioner.is_available()
 
 
-def reporting(placeholder: ir.Operation, groups: str) -> list[ir.Value]:
-    """Emits a copy of a call on shards that raises nothing. Its last result is its report."""
+def reporting(placeholder: ir.Operation) -> tuple[list[ir.Value], ir.Value]:
+    """As `reports.reporting`, for a call on shards.
+
+    XLA takes the report to be the same on all devices that share the batch. Each has its own until
+    they have agreed.
+    """
     old = Placeholder.of(placeholder)
     told = {name: text for name, text in old.call.attributes if name != stored.FAILS}
-    new = old.with_attributes({**told, stored.REPORT: "1", stored.GROUPS: groups})
-    return _emit(new, list(placeholder.operands), [each.type for each in placeholder.results])
+    new = old.with_attributes({**told, stored.REPORT: "1"})
+    types = [each.type for each in placeholder.results]
+    *results, report = _emit(new, list(placeholder.operands), types)
+    return results, report
 
 
 def after(mark: ir.Value, value: ir.Value, devices: int) -> ir.Value:
@@ -201,7 +206,7 @@ def _program(
 ) -> bytes:
     """The code of one device. If its shard is padded, the kernel sees only the real items."""
     told = dict(placeholder.call.attributes)
-    gives_report, groups = stored.REPORT in told, told.pop(stored.GROUPS, None)
+    gives_report = stored.REPORT in told
     fails = gives_report or stored.FAILS in told
     if tiling.shard != tiling.batch:
         told[stored.SHARD] = "1"
@@ -241,16 +246,14 @@ def _program(
         if len(parts) == 1:
             return on_part(values, parts[0])
         given = types(results, tiling.shard) + [reports.report_type()] * fails
-        case = hlo.CaseOp(given, _by_device(map(parts.index, filled)), len(parts))
+        case = hlo.CaseOp(given, reports.by_device(map(parts.index, filled)), len(parts))
         for region, part in zip(case.regions, parts, strict=True):
             with ir.InsertionPoint(region.blocks.append()):
                 hlo.return_(on_part(values, part))
         return list(case.results)
 
-    def shared(found: Sequence[ir.Value]) -> list[ir.Value]:
+    def raised(found: Sequence[ir.Value]) -> list[ir.Value]:
         *arrays, report = found
-        if groups is not None:
-            return [*arrays, reports.agreed(report, tuple(map(tuple, json.loads(groups))))]
         everyone = (tuple(range(placeholder.devices)),)
         mark = reports.raised(report, everyone, reports.can_be_patient(call.handler))
         return reports.after(mark, arrays, list(map(reports.layout, call.result_orders)))
@@ -262,7 +265,7 @@ def _program(
         block = func.FuncOp("main", signature, ip=ir.InsertionPoint(module.body)).add_entry_block()
         with ir.InsertionPoint(block):
             found = on_own_part(block.arguments)
-            func.return_(shared(found) if fails else found)
+            func.return_(raised(found) if fails and not gives_report else found)
         return bytes(partitioner.to_bytecode(module))
 
 
@@ -286,14 +289,6 @@ def _call(
         operand_layouts=layouts(call.operand_orders, [value.type for value in values]),
         result_layouts=layouts(call.result_orders, types),
     ).operation
-
-
-def _by_device(values: Iterable[int]) -> ir.Value:
-    """The entry of `values` for the device that runs the code."""
-    table = mlir.constant(np.fromiter(values, np.int32))
-    return hlo.reshape(
-        tensor_type((), np.int32), hlo.dynamic_slice(table, [hlo.partition_id()], [1])
-    )
 
 
 def _pad(value: ir.Value, zero: ir.Value, like: ir.RankedTensorType) -> ir.Value:

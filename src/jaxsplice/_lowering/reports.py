@@ -5,7 +5,8 @@ process. So a call writes its error in a report, the devices agree on one, and a
 each. `runtime/cpu/fence.h` describes a report's bytes.
 """
 
-from collections.abc import Callable, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -38,12 +39,17 @@ def is_empty(report: ir.Value) -> bool:
     return not isinstance(owner, ir.Block) and owner.operation.name == "stablehlo.broadcast"
 
 
-def status(report: ir.Value, *sets: Groups) -> ir.Value:
-    """Zero, or a positive hash of the message; the largest among the devices of each set."""
+def status(report: ir.Value, *sets: Groups, patient: bool = False) -> ir.Value:
+    """Zero, or a positive hash of the message; the largest among the devices of each set.
+
+    If `patient`, a device waits for the others for any time. XLA must then have no mesh axis left
+    to partition, unless all devices are in one group.
+    """
     last = hlo.slice(report, [BYTES - STATUS_BYTES], [BYTES], [1])
     found = hlo.bitcast_convert(tensor_type((), np.int32), last)
     for groups in sets:
-        found = _largest(found, groups)
+        share = _largest_once_met if patient and len(groups[0]) > 1 else _largest
+        found = share(found, groups)
     return found
 
 
@@ -60,9 +66,9 @@ def unless_failed(
     return list(case.results)
 
 
-def agreed(report: ir.Value, groups: Groups) -> ir.Value:
+def agreed(report: ir.Value, groups: Groups, patient: bool) -> ir.Value:
     """The report of a device of the group that failed, if any did."""
-    worst = status(report, groups)
+    worst = status(report, groups, patient=patient)
     (found,) = unless_failed(
         worst, [report.type], lambda: [empty()], lambda: [_chosen(report, worst, groups)]
     )
@@ -76,10 +82,9 @@ def raised(report: ir.Value, groups: Groups, patient: bool) -> ir.Value:
     devices. A fence by itself might stop one device before an unrelated collective that another
     had already entered.
 
-    All of the program's devices must reach this. If `patient`, they wait here for any time.
+    All of the program's devices must reach this.
     """
-    shared = _status_once_met if patient and len(groups[0]) > 1 else status
-    worst, mark = shared(report, groups), tensor_type((1,), np.uint8)
+    worst, mark = status(report, groups, patient=patient), tensor_type((1,), np.uint8)
 
     def failed() -> list[ir.Value]:
         (passed,) = _fence([_chosen(report, worst, groups)], 0, [None])
@@ -156,20 +161,37 @@ def layouts_of(operation: ir.Operation) -> Sequence[ir.Attribute | None]:
     return []
 
 
-def _status_once_met(report: ir.Value, groups: Groups) -> ir.Value:
-    """The group's status, after a meeting of all devices.
+def by_device(values: Iterable[int]) -> ir.Value:
+    """The entry of `values` for the device that runs the code."""
+    table = mlir.constant(np.fromiter(values, np.int32))
+    return hlo.reshape(
+        tensor_type((), np.int32), hlo.dynamic_slice(table, [hlo.partition_id()], [1])
+    )
+
+
+def _largest_once_met(own: ir.Value, groups: Groups) -> ir.Value:
+    """The group's status, after a meeting of its devices.
 
     The two share a branch, which gives the meeting the collective's place in XLA's order. No status
     is negative, but XLA cannot know that and so keeps the branch.
     """
-    own, devices = status(report), sum(map(len, groups))
 
     def met() -> list[ir.Value]:
-        (passed,) = _fence([empty(1), own], 1, [None, None], meet=str(devices))
+        operands = [empty(1), _name_of_group(groups), own]
+        (passed,) = _fence(operands, 2, [None] * 3, meet=str(len(groups[0])))
         return [_largest(passed, groups)]
 
     never = hlo.minimum(own, mlir.constant(np.int32(0)))
     return unless_failed(never, [own.type], met, lambda: [own])[0]
+
+
+def _name_of_group(groups: Groups) -> ir.Value:
+    """A number for the set of devices that this one is in."""
+    names = [zlib.crc32(repr(sorted(group)).encode()) >> 1 for group in groups]
+    if len(groups) == 1:
+        return mlir.constant(np.int32(names[0]))
+    found = {device: name for group, name in zip(groups, names, strict=True) for device in group}
+    return by_device(found[device] for device in sorted(found))
 
 
 def _chosen(report: ir.Value, worst: ir.Value, groups: Groups) -> ir.Value:

@@ -119,10 +119,10 @@ def _meshes(module: Module) -> Iterator[ir.Attribute]:
             yield each.attributes["mesh"]
 
 
-def whole(mesh: ir.Attribute, values: Sequence[ir.Value]) -> list[ir.Attribute]:
+def whole(mesh: ir.Attribute, types: Sequence[ir.Type]) -> list[ir.Attribute]:
     """The shardings of arrays or tokens that every device has all of."""
     axis = sdy.DimensionShardingAttr.get([], is_closed=True)
-    return [sdy.TensorShardingAttr.get(mesh, [axis] * getattr(x.type, "rank", 0)) for x in values]
+    return [sdy.TensorShardingAttr.get(mesh, [axis] * getattr(x, "rank", 0)) for x in types]
 
 
 def is_collective(operation: ir.Operation) -> bool:

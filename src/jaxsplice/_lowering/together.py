@@ -6,7 +6,6 @@ later calls and leaves its loops, and all share the report where they meet again
 """
 
 import itertools
-import json
 from collections.abc import Sequence
 
 import numpy as np
@@ -43,7 +42,7 @@ _CONSTRUCTS = (LOOP, *modules.CONDS, SHARD_MAP)
 def share_failures(
     module: Module, patient: bool, shards: int, functions: mlir.HostCallbacks
 ) -> None:
-    """`patient` is as in `reports.raised`. With `shards`, the program is one shard's code.
+    """`patient` is as in `reports.status`. With `shards`, the program is one shard's code.
 
     JAX's callbacks, which call `functions`, are included if the program has a call of ours that can
     fail. Without one it has no collective of ours either.
@@ -209,8 +208,10 @@ class _Editor:
             *results, report = found
             return results, report
         if report is not None and (groups := scope.groups_of(operation)):
-            with ir.InsertionPoint(operation):  # Whoever gets a failed device's values fails too.
-                report = reports.agreed(report, groups)
+            with ir.InsertionPoint(operation):
+                # Whoever gets a failed device's values fails too. The program's own collective
+                # would not wait for a late device, so this need not.
+                report = reports.agreed(report, groups, patient=False)
         return list(operation.results), report
 
     def call(
@@ -219,14 +220,12 @@ class _Editor:
         def made() -> list[ir.Value]:
             if not _fails(operation):
                 return [*operation.clone().results, reports.empty()]
-            if stored.handler_of(operation) == handlers.SHARDED:
-                return per_shard.reporting(operation, json.dumps(scope.copies))
             if callbacks.is_callback(operation):
                 results, report = callbacks.reporting(operation, self.functions)
-            else:
-                results, report = reports.reporting(operation)
-                report = free_axes.agreed(report, scope)
-            return [*results, report]
+                return [*results, report]
+            reporting = reports.reporting if _is_whole(operation) else per_shard.reporting
+            results, report = reporting(operation)
+            return [*results, free_axes.agreed(report, scope.copies, scope, self.patient)]
 
         with ir.InsertionPoint(operation):
             if before is None:
@@ -264,7 +263,8 @@ class _Editor:
             end = last_of(test)
             with ir.InsertionPoint(end):
                 equal = hlo.ComparisonDirectionAttr.get("EQ")
-                fine = hlo.compare(reports.status(tested, *sure), mlir.constant(np.int32(0)), equal)
+                worst = free_axes.status(tested, list(sure), scope, self.patient)
+                fine = hlo.compare(worst, mlir.constant(np.int32(0)), equal)
                 end.operands[0] = hlo.and_(end.operands[0], fine)
         return modules.widened(operation, [report], [report.type])
 
@@ -301,9 +301,10 @@ class _Editor:
         inner, (block,) = scope.inside(self.module, operation), blocks_of(operation)
         found = self.apart(block, block.add_argument(report.type, operation.location), inner)
         with ir.InsertionPoint(last_of(block)):
-            found = reports.agreed(found, inner.along(inner.held - scope.held))
+            groups = inner.along(inner.held - scope.held)
+            found = free_axes.agreed(found, groups, inner, self.patient)
         modules.widened(last_of(block), [found])
-        whole = scopes.whole(scopes.mesh_of(self.module, operation), [report])
+        whole = scopes.whole(scopes.mesh_of(self.module, operation), [report.type])
         shardings = {
             name: sdy.TensorShardingPerValueAttr.get(scopes.shardings_of(operation, name) + whole)
             for name in ("in_shardings", "out_shardings")
