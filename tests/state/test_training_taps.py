@@ -1,6 +1,7 @@
 """Taps that the program does not wait for, and taps of cotangents."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -73,6 +74,44 @@ def test_sync_reports_a_failure_once_and_later_taps_still_run():
     assert "12 more taps failed" in caught.value.__notes__[0]
     js.sync()
     assert seen == list(range(40))
+
+
+def refuse(_):
+    raise KeyError("refused")
+
+
+@js.host("(x: f32) -> f32", calls_jax=True)
+def tapping(x):
+    js.tap(refuse, jnp.asarray(x), wait=False)
+    return x
+
+
+STARTS = {
+    "jax.jit": counting(refuse, 1),
+    "js.jit": counting(refuse, 1, js.jit),
+    "eager": lambda: js.tap(refuse, jnp.ones(1), wait=False),
+    "in a tap": counting(lambda i: js.tap(refuse, i, wait=False), 1),
+    "in a host function": js.jit(lambda: js.tap(id, tapping(jnp.ones(())))),
+}
+
+
+@pytest.mark.parametrize("kind", STARTS)
+def test_a_failure_waits_for_its_own_thread_until_that_has_ended(kind):
+    def start():
+        jax.block_until_ready(STARTS[kind]())
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(start).result()
+        js.sync()
+        with pytest.raises(js.Error, match="refused"):
+            pool.submit(js.sync).result()
+        start()
+        pool.submit(js.sync).result()
+        with pytest.raises(js.Error, match="refused"):
+            js.sync()
+        pool.submit(start).result()
+    with pytest.raises(js.Error, match="refused"):
+        js.sync()
 
 
 @pytest.mark.parametrize("inside", [jnp.sin, lambda _: js.sync()], ids=["jax", "sync"])

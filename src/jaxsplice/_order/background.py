@@ -1,13 +1,14 @@
 """The thread that runs the taps of `wait=False`, in the order in which they fired.
 
-XLA does not tell a call which thread started its program, so the whole process has one queue.
+XLA does not tell a call which thread started its program, so the whole process has one queue. A
+failure is kept for the threads that had a program running when the tap fired, which is usually one.
 """
 
 import threading
 import traceback
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -20,6 +21,9 @@ _MOST_FAILURES = 8  # Each holds its tap's values. Later ones are only counted.
 _PATIENCE = 2.0  # Seconds for which a program waits for room, before it asks what holds the queue.
 _JOB_BYTES = 1024  # About what a queued tap takes besides its values.
 
+Threads = frozenset[threading.Thread]
+"""Those of which one started the program that fired a tap."""
+
 
 @dataclass(frozen=True)
 class _Job:
@@ -28,15 +32,35 @@ class _Job:
     values: tuple[np.ndarray, ...]
     size: int
     turn: int  # Counts up. A tap that is queued by another has the same as that one.
+    origins: Threads
+
+
+@dataclass
+class _Failures:
+    """Those of the taps that have the same origins."""
+
+    listed: list[Exception] = field(default_factory=list)
+    unlisted: int = 0
+
+    def add(self, failure: Exception) -> None:
+        if len(self.listed) < _MOST_FAILURES:
+            self.listed.append(failure)
+        else:
+            self.unlisted += 1
+
+    def to_raise(self) -> list[Exception]:
+        if self.unlisted:
+            self.listed[0].add_note(f"{self.unlisted} more taps failed, and are not listed")
+        return self.listed
 
 
 class _Worker:
     def __init__(self) -> None:
         self._changed = threading.Condition()  # Guards all the rest.
         self._jobs: deque[_Job] = deque()  # The first stays while it runs.
-        self._bytes = self._turns = self._unlisted = 0
+        self._bytes = self._turns = 0
         self._may_read_program = False  # Whether the running tap may be waiting for a program.
-        self._failures: list[Exception] = []
+        self._failures: dict[Threads, _Failures] = {}
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
@@ -47,16 +71,20 @@ class _Worker:
                 self._thread = thread
 
     def submit(
-        self, title: str, function: Callable[..., object], values: tuple[np.ndarray, ...]
+        self,
+        title: str,
+        function: Callable[..., object],
+        values: tuple[np.ndarray, ...],
+        origins: Threads,
     ) -> None:
         size = sum(each.nbytes for each in values)
         with self._changed:
             if threading.current_thread() is self._thread:  # Nothing else would make room.
-                turn = self._jobs[0].turn
+                turn, origins = self._jobs[0].turn, self._jobs[0].origins
             else:
                 self._wait_for_room(size)
                 turn = self._turns = self._turns + 1
-            self._jobs.append(_Job(title, function, values, size, turn))
+            self._jobs.append(_Job(title, function, values, size, turn, origins))
             self._bytes += size
             self._changed.notify_all()
 
@@ -83,16 +111,13 @@ class _Worker:
             if threading.current_thread() is not self._thread:  # It would wait for itself.
                 self._changed.wait_for(lambda: all(job.turn > goal for job in self._jobs))
 
-    def finish(self) -> list[Exception]:
+    def finish(self, of_all_threads: bool) -> list[Exception]:
         if threading.current_thread() is self._thread:
             return []
         self.wait()
         with self._changed:
-            failures, self._failures = self._failures, []
-            if self._unlisted:
-                failures[0].add_note(f"{self._unlisted} more taps failed, and are not listed")
-                self._unlisted = 0
-            return failures
+            taken = [each for each in self._failures if of_all_threads or _may_take(each)]
+            return [failure for each in taken for failure in self._failures.pop(each).to_raise()]
 
     def _work(self) -> None:
         # JAX code here could wait for a program that is waiting for room in the queue.
@@ -107,14 +132,17 @@ class _Worker:
             job = self._jobs[0]
         failure = _failure_of(job)
         with self._changed:
-            if failure is not None and len(self._failures) < _MOST_FAILURES:
-                self._failures.append(failure)
-            elif failure is not None:
-                self._unlisted += 1
+            if failure is not None:
+                self._failures.setdefault(job.origins, _Failures()).add(failure)
             self._bytes -= self._jobs.popleft().size
             self._may_read_program = False
             del job  # Whoever waits may next look for the handles that it held.
             self._changed.notify_all()
+
+
+def _may_take(origins: Threads) -> bool:
+    """Whether a failure is this thread's to raise. That of threads that have ended is anyone's."""
+    return threading.current_thread() in origins or not any(each.is_alive() for each in origins)
 
 
 def _failure_of(job: _Job) -> Exception | None:
@@ -130,12 +158,14 @@ def _failure_of(job: _Job) -> Exception | None:
 _worker = _Worker()
 
 
-def deferred(title: str, function: Callable[..., object]) -> Callable[..., object]:
+def deferred(
+    title: str, function: Callable[..., object], origins: Callable[[], Threads]
+) -> Callable[..., object]:
     """A function of arrays that queues `function`, and waits only if the queue is full."""
     _worker.start()  # Now, because no thread can start while Python exits.
 
     def submit(*values: np.ndarray) -> None:
-        _worker.submit(title, function, values)
+        _worker.submit(title, function, values, origins())
 
     return submit
 
@@ -145,9 +175,9 @@ def wait() -> None:
     _worker.wait()
 
 
-def finish() -> list[Exception]:
-    """Waits likewise, and takes the failures so far."""
-    return _worker.finish()
+def finish(of_all_threads: bool = False) -> list[Exception]:
+    """Waits likewise, and takes this thread's failures so far."""
+    return _worker.finish(of_all_threads)
 
 
 def forget() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import dispatch, traces
+from jaxsplice._jax import dispatch, nested, traces
 from jaxsplice._jax.features import TOP_LEVEL
 from jaxsplice._kernels import causes
 from jaxsplice._lowering.cuda import SPARES_HANDLES
@@ -31,7 +31,7 @@ def lane_of(devices: Devices) -> jax.Device | None:
 class Queue:
     """The ordered programs that one thread has started. It outlives that thread.
 
-    Only the thread itself changes it, until it has ended. Any thread may call `drain`.
+    Only the thread itself changes it, until it has ended. Any may call `is_busy` and `drain`.
     """
 
     __slots__ = ("failures", "lane", "running", "starting", "thread")
@@ -64,9 +64,13 @@ class Queue:
             self._retire_oldest()
 
     def wait_with_taps(self) -> None:
-        """Also waits for every thread's taps of `wait=False`, and takes over their failures."""
+        """Also waits for every thread's taps of `wait=False`, and takes over its own failures."""
         self.wait()
         self.failures += background.finish()
+
+    def is_busy(self) -> bool:
+        """Whether a program may be running. One that stops `starting` is in `running` by then."""
+        return self.starting is not None or not all(x.is_ready() for x in self.running.copy())
 
     def drain(self) -> list[Exception]:
         """Waits for every program, and gives the failures. They stay for the queue's thread."""
@@ -126,6 +130,13 @@ def all_queues() -> list[Queue]:
         return _queues.copy()
 
 
+def possible_callers() -> background.Threads:
+    """The threads for which this code may be running: this one, unless a program is calling it."""
+    if not (traces.is_guarded() or nested.is_active()):
+        return frozenset([threading.current_thread()])
+    return frozenset(queue.thread for queue in all_queues() if queue.is_busy())
+
+
 def run_in_turn(
     devices: Devices, launch: dispatch.Launch, args: Sequence[object], kept: Iterable[object]
 ) -> Sequence[Array]:
@@ -173,7 +184,7 @@ def finish_all() -> list[Exception]:
     # JAX waits for this thread's programs at exit too, and must not raise the same again.
     current.queue.wait()
     current.queue.failures.clear()
-    return failures + background.finish()
+    return failures + background.finish(of_all_threads=True)
 
 
 def forget_all() -> None:

@@ -12,7 +12,7 @@ from jaxsplice._errors import SignatureError
 from jaxsplice._jax import traces
 from jaxsplice._jax.features import ORDER
 from jaxsplice._kernels.python import function_key, name_of, prepare_for_host_calls
-from jaxsplice._order import background
+from jaxsplice._order import background, queue
 from jaxsplice._order.install import install
 from jaxsplice._order.tap_primitive import Tap
 
@@ -73,7 +73,7 @@ def tap(
         if jax.dtypes.itemsize_bits(value.dtype) < 8:
             raise SignatureError(f"{title}: {value.dtype} is packed; convert it to a wider type")
     if not wait:
-        function = background.deferred(title, function)
+        function = background.deferred(title, function, queue.possible_callers)
     waited = [_plain(leaf) for leaf in jax.tree.leaves(after) if _is_array(leaf)]
     leaves, tree = jax.tree.flatten(through)
     arrays = list(map(_is_array, leaves))
