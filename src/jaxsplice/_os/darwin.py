@@ -230,6 +230,11 @@ def redirect_initializers(library: Path, symbol: str) -> None:
     """
 
 
+def exits_to_catch(library: Path) -> list[str]:
+    """None, as no library may jump."""
+    return []
+
+
 def wrap_options(symbols: Sequence[str]) -> list[str]:
     """This linker has no such option."""
     return []

@@ -21,6 +21,7 @@ _RUNTIME = re.compile(
 _HAZARD = re.compile(
     r"""pthread_(?!self|equal|key_|[gs]etspecific).* | (thrd|mtx|cnd|sem|aio|lio)_.* | call_once
     | clone | syscall | sched_yield | flock(file)? | lockf(64)? | dlv?sym
+    | v?fork | _Fork | daemon | forkpty  # A child's `exit` must end the child.
     | __cxa_guard_acquire  # A static local is locked while it is initialized.
     | _Z.*(thread(?!20hardware_concurrency)|mutex|future|condition_variable|call_once|atomic_wait).*
     | GOMP_critical.* | __kmpc_critical.* | omp_(set|test)_(nest_)?lock_?""",

@@ -180,6 +180,8 @@ _UNDEFINED = re.compile(
     r"undefined reference to [`']([^'\n]+)'|(?:undefined|hidden) symbol(?:: | `)([^'\s]+)"
 )
 
+_EXITS = ("exit", "abort", "__assert_fail")
+
 
 def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]:
     """Compiler arguments for a shared library that prefers its own symbols to the process's."""
@@ -198,6 +200,12 @@ def redirect_initializers(library: Path, symbol: str) -> None:
     The object also learns whether a failed call may skip the library's destructors.
     """
     elf.redirect_initializers(library, symbol, may_jump=jumps.are_safe(library))
+
+
+def exits_to_catch(library: Path) -> list[str]:
+    """The functions that end a process, if the library calls one and a jump may replace that."""
+    is_needed = any(each in _EXITS for each in elf.imported(library))
+    return list(_EXITS) if is_needed and jumps.are_safe(library) else []
 
 
 def wrap_options(symbols: Sequence[str]) -> list[str]:

@@ -22,6 +22,8 @@ def _infallible(code: bytes) -> frozenset[str]:
     notes = {(kind.decode(), name.decode()) for kind, name in _NOTE.findall(code)}
     # Even a noexcept kernel fails if it is refused scratch.
     doubts = ["fails", "context"] if ("takes", "scratch") in notes else ["fails"]
+    if ("may", "exit") in notes:  # It is not known which kernels reach that call.
+        doubts.append("unmarked")
     return frozenset(
         name
         for kind, name in notes

@@ -1,16 +1,17 @@
-// Fortran's `stop` and `error stop`, as exceptions. These are the functions that gfortran calls for
+// Fortran's ways to end the program, as exceptions. These are the functions that gfortran calls for
 // them. They are hidden, so only the code that is linked into this library finds them.
 #include <jaxsplice/failure.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 namespace {
 
-// How many locks this thread's Fortran holds. It has no cleanups, so a throw would not free them.
 #if defined(JS_LOCKS) && defined(__APPLE__)
-constexpr int held = 1;  // This linker cannot have them counted.
+constexpr bool kCountsLocks = false;  // This linker cannot have them counted.
 #else
-thread_local int held = 0;
+constexpr bool kCountsLocks = true;
 #endif
 
 // Where it cannot throw, this ends the process as gfortran's own functions do.
@@ -19,7 +20,7 @@ thread_local int held = 0;
   const int shown = static_cast<int>(length);
   const char* const gap = shown ? " " : "";
   if (!text) text = "";
-  if (js::detail::can_leave() && held == 0) {
+  if (kCountsLocks && js::detail::can_leave()) {
     throw js::Error("Fortran's %s%s%.*s", statement, gap, shown, text);
   }
   if (const js::detail::Escape* call = js::detail::thread_state.escape) {
@@ -55,14 +56,31 @@ __attribute__((weak)) void _gfortran_error_stop_string(const char* text, size_t 
 __attribute__((weak)) void _gfortran_error_stop_numeric(int code, bool quiet) {
   stop("ERROR STOP", code, quiet);
 }
+__attribute__((weak)) void _gfortran_exit_i4(const int32_t* code) {
+  stop("EXIT", code ? *code : 0, true);
+}
+__attribute__((weak)) void _gfortran_exit_i8(const int64_t* code) {
+  stop("EXIT", code ? static_cast<int>(*code) : 0, true);
+}
+// A failed check of -fcheck.
+__attribute__((weak)) void _gfortran_runtime_error_at(const char* where, const char* format, ...) {
+  char problem[256], text[512];
+  va_list values;
+  va_start(values, format);
+  vsnprintf(problem, sizeof(problem), format, values);
+  va_end(values);
+  snprintf(text, sizeof(text), "%s. %s", problem, where);
+  stop("run-time error:", text, strlen(text), 2, false);
+}
 }
 
 // JS_LOCKS lists the functions by which the library takes and frees locks, and the linker's --wrap
 // sends their calls here. Each has at most one parameter, a pointer.
 #if defined(JS_LOCKS) && !defined(__APPLE__)
-#define JS_LOCK(take, release)                                               \
-  extern "C" void __real_##take(void*), __real_##release(void*);             \
-  extern "C" void __wrap_##take(void* lock) { ++held, __real_##take(lock); } \
-  extern "C" void __wrap_##release(void* lock) { held -= held > 0, __real_##release(lock); }
+static int& held() { return js::detail::thread_state.fortran_locks; }
+#define JS_LOCK(take, release)                                                 \
+  extern "C" void __real_##take(void*), __real_##release(void*);               \
+  extern "C" void __wrap_##take(void* lock) { ++held(), __real_##take(lock); } \
+  extern "C" void __wrap_##release(void* lock) { held() -= held() > 0, __real_##release(lock); }
 JS_LOCKS
 #endif

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,7 +63,8 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
         built = link_units(request, [main], found, target, relocatable)
     else:
         link = _link(request, compiler, found, relocatable)
-        built = Built(steps.compile_library(main, link), tuple(found.shared))
+        make = functools.partial(steps.compile_library, main)
+        built = Built(_with_exits_caught(request, make, link), tuple(found.shared))
     if request.derivatives:
         derivative_casts.check(request, main, built.product)
     return built
@@ -95,20 +96,34 @@ def link_units(
     if modular:
         locks = fortran.locks_in(objects[:start])
         objects.append(_fortran_stop(request, found, locks))
-        wrapping = system.wrap_options([*locks, *locks.values()])
-        link = dataclasses.replace(link, arguments=(*link.arguments, *wrapping))
-    return Built(steps.link_objects(objects, link), tuple(found.shared))
+        link = link.with_arguments(system.wrap_options([*locks, *locks.values()]))
+    make = functools.partial(steps.link_objects, objects)
+    return Built(_with_exits_caught(request, make, link), tuple(found.shared))
+
+
+def _with_exits_caught(request: Request, make: Callable[[Link], Product], link: Link) -> Product:
+    """Makes a library, and makes it again with exits.cc if it turns out to have use for that."""
+    library = make(link)
+    if not (functions := system.exits_to_catch(library.path)):
+        return library
+    wrappers = _own_object(request, "exits.cc", [])
+    return make(link.with_arguments([*system.wrap_options(functions), str(wrappers.path)]))
 
 
 def _fortran_stop(request: Request, found: Found, locks: Mapping[str, str]) -> Product:
-    """The object that makes `stop` an exception. Most libraries share one in the cache."""
-    compiler, path = find_compiler(), Path(__file__).with_name("fortran_stop.cc")
-    flags = ["-O1", "-fPIC", *_CXX, "-isystem", str(INCLUDE), *for_toolchain(request.flags)]
+    """The object that makes `stop` an exception."""
     # It has no pragma, and needs only to know that there may be parallel regions.
-    flags += ["-D_OPENMP"] * uses_openmp([*request.flags, *found.link_flags])
+    flags = ["-D_OPENMP"] * uses_openmp([*request.flags, *found.link_flags])
     if locks:
         flags.append("-DJS_LOCKS=" + " ".join(f"JS_LOCK({a},{b})" for a, b in locks.items()))
-    unit = Unit(path.name, compiler, path, tuple(flags), _explainer(request, compiler))
+    return _own_object(request, "fortran_stop.cc", flags)
+
+
+def _own_object(request: Request, name: str, macros: Sequence[str]) -> Product:
+    """Compiles a file of this folder. Most libraries share its object in the cache."""
+    compiler, path = find_compiler(), Path(__file__).with_name(name)
+    flags = ("-O1", "-fPIC", *_CXX, "-isystem", str(INCLUDE), *for_toolchain(request.flags))
+    unit = Unit(name, compiler, path, (*flags, *macros), _explainer(request, compiler))
     # It is not the user's file, and so must not be part of the library's key.
     return dataclasses.replace(steps.compile_object(unit), own=(), own_paths=(), marked=False)
 

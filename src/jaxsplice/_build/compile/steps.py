@@ -150,6 +150,9 @@ class Link:
     inputs: tuple[str, ...]  # The files among them.
     explain: Explain
 
+    def with_arguments(self, more: Sequence[str]) -> "Link":
+        return dataclasses.replace(self, arguments=(*self.arguments, *more))
+
     def finish(self, library: Path) -> None:
         """Sees to it that no initializer's throw ends the process that loads the library."""
         wanted = {INITIALIZERS, INITIALIZER_FAILURE}

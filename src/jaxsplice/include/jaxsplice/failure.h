@@ -75,8 +75,9 @@ struct Escape {
 struct ThreadState {
   Escape* escape;  // The innermost, or null if a frame of the runtime is nearer.
   ThreadExceptions* exceptions;
+  int fortran_locks;  // Fortran has no cleanups, so leaving its code would not free them.
 };
-JS_UNSHARED inline thread_local ThreadState thread_state = {nullptr, nullptr};
+JS_UNSHARED inline thread_local ThreadState thread_state = {nullptr, nullptr, 0};
 
 // The title for a guard within another. A thread of the user's own has none.
 inline const char* current_title() {
@@ -112,7 +113,15 @@ inline int parallel_regions() noexcept { return 0; }
 // Whether this thread may give up the code that it runs, and return to a guard. Inside a parallel
 // region, the rest of the team would go on using its stack.
 JS_SELDOM inline bool can_leave() noexcept {
-  return thread_state.escape && parallel_regions() == 0;
+  return thread_state.escape && thread_state.fortran_locks == 0 && parallel_regions() == 0;
+}
+
+// Returns to a guard, whose context has been told of the failure. It forgets the exceptions since.
+JS_UNSHARED JS_SELDOM inline void jump_to(Escape& escape) noexcept {
+  ThreadExceptions& now = *thread_state.exceptions;
+  while (now.caught && now.caught != escape.before.caught) abi::__cxa_end_catch();
+  now.uncaught = escape.before.uncaught;
+  _longjmp(escape.target, 1);
 }
 
 // <stdio.h> is slow to compile.
@@ -202,7 +211,8 @@ JS_UNSHARED JS_SELDOM inline void escape_or_terminate() {
     // exception, which is then out of reach.
     const bool is_caught = now.caught != escape.before.caught;
     const bool has_thrown = is_caught || now.uncaught > escape.before.uncaught;
-    const bool jumps = has_thrown && may_jump && owns_frames_up_to(&escape);
+    const bool jumps =
+        has_thrown && may_jump && owns_frames_up_to(&escape, /*from_terminate=*/true);
     Farewell farewell(escape.title);
     if (!has_thrown) {
       print_to(2, "jaxsplice: %s: std::terminate was called\n", escape.title);
@@ -216,15 +226,11 @@ JS_UNSHARED JS_SELDOM inline void escape_or_terminate() {
     } else {
       Farewell::print(&farewell, "", "an exception was thrown, and its text is lost");
     }
-    if (jumps) {
-      while (now.caught && now.caught != escape.before.caught) abi::__cxa_end_catch();
-      now.uncaught = escape.before.uncaught;
-      _longjmp(escape.target, 1);
-    }
+    if (jumps) jump_to(escape);
   }
   Running::last_words();
   if (earlier_terminate) earlier_terminate();
-  __builtin_abort();
+  __builtin_trap();  // A call of abort would count as one of the user's: see exits.cc.
 }
 
 // Readies the process and this thread for a guard. A library is never unloaded, so its handler

@@ -1,4 +1,4 @@
-// Tells a terminate handler whose frames a jump would pass. A kernel may have reached any code
+// Tells whose frames a jump would pass. A kernel may have reached any code
 // through a function pointer, even Python and another library's call.
 #ifndef JAXSPLICE_FRAMES_H_
 #define JAXSPLICE_FRAMES_H_
@@ -33,10 +33,11 @@ JS_SELDOM inline LoadedFile file_of(uintptr_t address) {
   return search.found;
 }
 
-// Whether the frames from the call of std::terminate to the local variable `guard` are all of this
-// library or of the C++ runtime. An older Clang calls it from a helper with no unwind table. The
-// walk ends there, knowing only that the noexcept function is this library's.
-JS_UNSHARED JS_SELDOM inline bool owns_frames_up_to(const void* guard) {
+// Whether the frames up to the local variable `guard` are all of this library or of the C++
+// runtime: those from here on, or from the call of std::terminate. An older Clang calls that from a
+// helper with no unwind table. The walk ends there, knowing only that the noexcept function is this
+// library's.
+JS_UNSHARED JS_SELDOM inline bool owns_frames_up_to(const void* guard, bool from_terminate) {
   struct Walk {
     JS_SELDOM static _Unwind_Reason_Code visit(_Unwind_Context* frame, void* own) {
       Walk& self = *static_cast<Walk*>(own);
@@ -54,12 +55,12 @@ JS_UNSHARED JS_SELDOM inline bool owns_frames_up_to(const void* guard) {
     bool is_past_handlers, can_pass;
   };
   const LoadedFile own = file_of(reinterpret_cast<uintptr_t>(&owns_frames_up_to));
-  Walk walk{reinterpret_cast<uintptr_t>(guard), own.address, false, false};
+  Walk walk{reinterpret_cast<uintptr_t>(guard), own.address, !from_terminate, false};
   _Unwind_Backtrace(Walk::visit, &walk);
   return walk.is_past_handlers && walk.can_pass;
 }
 #else
-inline bool owns_frames_up_to(const void*) { return false; }
+inline bool owns_frames_up_to(const void*, bool) { return false; }
 #endif
 
 }  // namespace js::detail

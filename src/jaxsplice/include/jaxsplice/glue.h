@@ -43,6 +43,7 @@
     JS_NOTE_ENTRY(symbol);                                                        \
     if (::js::detail::refuses(*js_call)) return 1;                                \
     if (!Kernel::kPlain) JS_NOTE("context " #symbol);                             \
+    if (!Kernel::kNoexcept) JS_NOTE("unmarked " #symbol);                         \
     const ::js::detail::Running js_running(title);                                \
     return ::js::detail::guarded(js_call->context, title, symbol##_run, js_call); \
   }                                                                               \
