@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from support import run_python
+from support import HEAVY, run_python
 
 import jaxsplice as js
-from jaxsplice._order import background
+from jaxsplice._order import background, queue
 
 
 def counting(fn, steps, jit=jax.jit, size=()):
@@ -80,18 +80,11 @@ def refuse(_):
     raise KeyError("refused")
 
 
-@js.host("(x: f32) -> f32", calls_jax=True)
-def tapping(x):
-    js.tap(refuse, jnp.asarray(x), wait=False)
-    return x
-
-
 STARTS = {
     "jax.jit": counting(refuse, 1),
     "js.jit": counting(refuse, 1, js.jit),
     "eager": lambda: js.tap(refuse, jnp.ones(1), wait=False),
     "in a tap": counting(lambda i: js.tap(refuse, i, wait=False), 1),
-    "in a host function": js.jit(lambda: js.tap(id, tapping(jnp.ones(())))),
 }
 
 
@@ -112,6 +105,43 @@ def test_a_failure_waits_for_its_own_thread_until_that_has_ended(kind):
         pool.submit(start).result()
     with pytest.raises(js.Error, match="refused"):
         js.sync()
+
+
+@pytest.mark.parametrize("kind", STARTS)
+def test_a_failure_from_within_a_pure_op_is_raised(kind):
+    @js.host("(x: f32[...]) -> f32[...]", calls_jax=True)
+    def tapping(x):
+        jax.block_until_ready(STARTS[kind]())
+        return x
+
+    jax.jit(lambda x: tapping(x @ x))(jnp.ones((HEAVY, HEAVY))).block_until_ready()
+    with pytest.raises(js.Error, match="refused"):
+        js.sync()
+
+
+def test_a_thread_that_runs_no_ordered_program_takes_no_failure():
+    slow = jax.jit(lambda x: js.tap(refuse, x @ x, wait=False))
+    with ThreadPoolExecutor(1) as pool:
+
+        def traced(x):
+            pool.submit(lambda: (slow(jnp.ones((HEAVY, HEAVY))), queue.finish())).result()
+            return x
+
+        js.jit(traced)(1.0)
+        js.sync()
+        with pytest.raises(js.Error, match="refused"):
+            pool.submit(js.sync).result()
+
+
+def test_few_failures_of_threads_that_have_ended_are_kept():
+    for _ in range(30):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(STARTS["eager"]).result()
+            background.wait()
+    with pytest.raises(js.Error, match="refused") as caught:
+        js.sync()
+    first, *others = caught.value.__notes__
+    assert first.startswith("21 more taps failed") and len(others) == 8
 
 
 @pytest.mark.parametrize("inside", [jnp.sin, lambda _: js.sync()], ids=["jax", "sync"])

@@ -52,11 +52,6 @@ def device_pool() -> Pool:
     return _swap_device, _spare, _new_device
 
 
-def is_active() -> bool:
-    """Whether this thread is in a host function that has borrowed a device."""
-    return getattr(jax.default_device.value, "client", None) in backends.ours
-
-
 def _new_device() -> jax.Device:
     client = _make_client(asynchronous=False, num_devices=1)
     with _lock:
@@ -89,7 +84,7 @@ def _patch_moves() -> None:
         return _movers[np.ndarray]([np.asarray(array)], [sharding], *([o] for o in options))[0]
 
     def move_all(arrays: Sequence[jax.Array], *others: Sequence[object]) -> object:
-        if is_active():
+        if getattr(jax.default_device.value, "client", None) in backends.ours:
             arrays = list(map(through_host, arrays, *others))
         return move(arrays, *others)
 

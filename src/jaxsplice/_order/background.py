@@ -22,7 +22,7 @@ _PATIENCE = 2.0  # Seconds for which a program waits for room, before it asks wh
 _JOB_BYTES = 1024  # About what a queued tap takes besides its values.
 
 Threads = frozenset[threading.Thread]
-"""Those of which one started the program that fired a tap."""
+"""Those of which one started the program that fired a tap. If there is none, it may be any."""
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,10 @@ class _Failures:
     listed: list[Exception] = field(default_factory=list)
     unlisted: int = 0
 
-    def add(self, failure: Exception) -> None:
-        if len(self.listed) < _MOST_FAILURES:
-            self.listed.append(failure)
-        else:
-            self.unlisted += 1
+    def add(self, later: "_Failures") -> None:
+        self.listed += later.listed
+        self.unlisted += later.unlisted + len(self.listed[_MOST_FAILURES:])
+        del self.listed[_MOST_FAILURES:]
 
     def to_raise(self) -> list[Exception]:
         if self.unlisted:
@@ -133,16 +132,26 @@ class _Worker:
         failure = _failure_of(job)
         with self._changed:
             if failure is not None:
-                self._failures.setdefault(job.origins, _Failures()).add(failure)
+                self._keep(job.origins, failure)
             self._bytes -= self._jobs.popleft().size
             self._may_read_program = False
             del job  # Whoever waits may next look for the handles that it held.
             self._changed.notify_all()
 
+    def _keep(self, origins: Threads, failure: Exception) -> None:
+        """Also merges the failures of threads that have ended, so that few are kept."""
+        known, self._failures = [*self._failures.items(), (origins, _Failures([failure]))], {}
+        for threads, failures in known:
+            self._failures.setdefault(_alive(threads), _Failures()).add(failures)
+
+
+def _alive(threads: Threads) -> Threads:
+    return frozenset(each for each in threads if each.is_alive())
+
 
 def _may_take(origins: Threads) -> bool:
     """Whether a failure is this thread's to raise. That of threads that have ended is anyone's."""
-    return threading.current_thread() in origins or not any(each.is_alive() for each in origins)
+    return threading.current_thread() in origins or not _alive(origins)
 
 
 def _failure_of(job: _Job) -> Exception | None:

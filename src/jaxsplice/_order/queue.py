@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from jaxsplice._errors import Error
-from jaxsplice._jax import dispatch, nested, traces
+from jaxsplice._jax import dispatch, traces
 from jaxsplice._jax.features import TOP_LEVEL
 from jaxsplice._kernels import causes
 from jaxsplice._lowering.cuda import SPARES_HANDLES
@@ -70,7 +70,8 @@ class Queue:
 
     def is_busy(self) -> bool:
         """Whether a program may be running. One that stops `starting` is in `running` by then."""
-        return self.starting is not None or not all(x.is_ready() for x in self.running.copy())
+        starts = getattr(self.starting, "seen", self.starting)  # js.jit's may have no such program.
+        return bool(starts) or not all(x.is_ready() for x in self.running.copy())
 
     def drain(self) -> list[Exception]:
         """Waits for every program, and gives the failures. They stay for the queue's thread."""
@@ -131,10 +132,17 @@ def all_queues() -> list[Queue]:
 
 
 def possible_callers() -> background.Threads:
-    """The threads for which this code may be running: this one, unless a program is calling it."""
-    if not (traces.is_guarded() or nested.is_active()):
-        return frozenset([threading.current_thread()])
-    return frozenset(queue.thread for queue in all_queues() if queue.is_busy())
+    """The threads of which one started the work that this code is part of, if that can be told."""
+    if not _is_xlas(thread := threading.current_thread()):
+        return frozenset([thread])
+    # A host function that runs JAX code may be in a pure program, which is in no thread's queue.
+    busy = frozenset(each.thread for each in all_queues() if each.is_busy())
+    return busy if traces.is_guarded() and not any(map(_is_xlas, busy)) else frozenset()
+
+
+def _is_xlas(thread: threading.Thread) -> bool:
+    """Python gives this name to a thread that it did not start."""
+    return thread.name.startswith("Dummy-")
 
 
 def run_in_turn(
