@@ -229,6 +229,13 @@ void define_interpreter(nb::module_& m) {
       "ident"_a, "What C++ gives as the hash of the thread that has this `ident`.");
   meeting::bystanders_seconds = watchdog::python_seconds;
   meeting::spans_processes = watchdog::spans_processes;
+  m.def(
+      "call_awaited",
+      [](nb::callable function, nb::tuple arguments) {
+        const meeting::Awaited awaited;
+        return nb::tuple(function(*arguments));
+      },
+      "function"_a, "arguments"_a, "Calls a function for which devices wait even while it sleeps.");
   m.def("set_watchdog", watchdog::set_callbacks, "may_stop"_a, "report_if_stuck"_a,
         "python_seconds"_a, "spans_processes"_a,
         "Sets what the watchdog thread asks. python/watchdog.h describes each.");

@@ -134,6 +134,9 @@ def find_instances(types: tuple[object, ...]) -> list[tuple[object, bool]]:
 def hash_of_thread(ident: int) -> int:
     """What C++ gives as the hash of the thread that has this `ident`."""
 
+def call_awaited(function: Callable, arguments: tuple) -> tuple:
+    """Calls a function for which devices wait even while it sleeps."""
+
 def set_watchdog(may_stop: object, report_if_stuck: object, python_seconds: object, spans_processes: object) -> None:
     """Sets what the watchdog thread asks. python/watchdog.h describes each."""
 

@@ -98,7 +98,16 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
             step = lambda c: (slow(c[0] + lax.psum(c[0] - c[0], "y")), c[0][0] < 0)
             return lax.while_loop(lambda c: c[1], step, (x, True))[0]
 
+        def before_collective(x):
+            late = slow(x)
+            return 0 * lax.psum(x, "y") + late  # XLA runs this psum first.
+
+        def called_back(x):
+            nap = lambda x: time.sleep(2.5 * (np.max(x) == 8)) or x
+            return 16 * slow(jax.pure_callback(nap, jax.ShapeDtypeStruct(x.shape, x.dtype), x) / 16)
+
         cases = [
+            (dict(x=2, y=2), "xy", branch(before_collective)),
             (dict(x=2, y=2), "x", branch(slow)),
             (dict(x=2, y=2), "x", branch(over("y", slow))),
             (dict(x=2, y=2, z=1), "x", branch(over("y", slow))),
@@ -107,7 +116,7 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
             (dict(x=2, y=2, z=1), "xy", after_collective),
             (dict(x=2, y=2, z=2), "xy", after_collective),
         ]
-        values, devices, programs = np.arange(1, 9, dtype=np.float32), iter(range(36)), []
+        values, devices, programs = np.arange(1, 9, dtype=np.float32), iter(range(40)), []
         for sizes, axes, body in cases:
             order = [next(devices) for _ in range(np.prod(list(sizes.values())))]
             mesh = make_mesh(order=order[::-1], **sizes)
@@ -116,9 +125,11 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
         with ThreadPoolExecutor(len(programs)) as pool:
             found = list(pool.map(lambda each: each[0](each[1]).tolist(), programs))
         assert found == [(2 * values).tolist()] * len(cases), found
+        # By itself, as any other call would keep the process from looking idle.
+        assert jax.jit(over("xyz", called_back, mesh=mesh))(x).tolist() == found[0]
         """,
         env={
-            "JAX_NUM_CPU_DEVICES": "36",
+            "JAX_NUM_CPU_DEVICES": "40",
             "XLA_FLAGS": " ".join(f"--xla_cpu_collective_call_{each}=1" for each in flags),
         },
         timeout=60,

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.mlir import ir
 
+from jaxsplice import _runtime
 from jaxsplice._jax.mlir import HostCallbacks, tensor_type
 from jaxsplice._lowering import modules, reports, stored
 
@@ -58,7 +59,7 @@ def _caught(
 
     def call(*arguments: object) -> Sequence[object]:
         try:
-            return *function(*arguments), empty
+            return *_runtime.call_awaited(function, arguments), empty
         except BaseException:
             results = (None if each is None else each.copy() for each in zeros)
             return *results, _report(traceback.format_exc())

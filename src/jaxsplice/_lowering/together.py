@@ -208,10 +208,8 @@ class _Editor:
             *results, report = found
             return results, report
         if report is not None and (groups := scope.groups_of(operation)):
-            with ir.InsertionPoint(operation):
-                # Whoever gets a failed device's values fails too. The program's own collective
-                # would not wait for a late device, so this need not.
-                report = reports.agreed(report, groups, patient=False)
+            with ir.InsertionPoint(operation):  # Whoever gets a failed device's values fails too.
+                report = free_axes.agreed(report, groups, scope, self.patient)
         return list(operation.results), report
 
     def call(
