@@ -73,7 +73,7 @@ def test_headers_in_an_awkward_folder(monkeypatch, tmp_path, processes, compiler
         assert built() == number
     header.touch()
     assert built() == 2
-    assert len(processes) == 2
+    assert len(processes) == 4  # Each of two builds compiles, then links.
     (first / "value.h").write_text("#define VALUE 3")
     assert built() == 3
 

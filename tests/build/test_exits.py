@@ -3,9 +3,13 @@
 import shutil
 import signal
 
+import numpy as np
 import pytest
 from build.test_escapes import PRELUDE, SURE, ended
+from sharding.meshes import make_mesh, put, run
 from support import require, run_python
+
+import jaxsplice as js
 
 SOURCE = """
 #include <cassert>
@@ -128,8 +132,10 @@ def test_fortrans_exit_and_checks(tmp_path):
     path = tmp_path / "halve.f90"
     path.write_text("""
     subroutine halve(x, y)
-      real :: x, y, halves(3) = [0.5, 1.0, 1.5]
+      real :: x, y, halves(3) = [0.5, 1.0, 1.5], square(3, 3) = 1
       if (x == -1) call exit(4)
+      if (x == -2) call abort()
+      if (x > 5) halves = matmul(square, halves(:int(x) - 4))
       y = halves(int(x))
     end
     """)
@@ -137,7 +143,47 @@ def test_fortrans_exit_and_checks(tmp_path):
     options = dict(sources=[{str(path)!r}], flags="-fcheck=bounds")
     sure = js.native({SURE!r}, "sure(x: f32) -> f32", **options).sure
     fails(sure, -1.0, match="Fortran's EXIT 4")
-    fails(sure, 5.0, match="run-time error: Index '5' .* 'halves' .* At line 5")
+    fails(sure, 5.0, match="run-time error: Index '5' .* 'halves' .* At line 7")
+    fails(sure, -2.0, match="Fortran's ABORT")
+    fails(sure, 6.0, match="run-time error: Incorrect extent")
     print(sure(3.0))
     """
     assert run_python(code, prelude=PRELUDE).split() == ["1.5"]
+
+
+def test_fortran_that_cannot_exit_costs_other_kernels_no_collective(tmp_path):
+    require(shutil.which("gfortran"), "gfortran")
+    (path := tmp_path / "stops.f90").write_text("subroutine stops()\nstop\nend")
+    lib = js.native("float f(float x) { return x + 1; }", "f(x: f32) -> f32", sources=[path])
+    assert not run(lib.f, put(make_mesh(x=4), np.ones(4, np.float32), "x"))[1]
+
+
+def test_an_exit_of_the_users_own_is_called(tmp_path):
+    (path := tmp_path / "own.c").write_text(
+        "#include <setjmp.h>\njmp_buf back;\nvoid exit(int status) { longjmp(back, status); }"
+    )
+    source = """#include <csetjmp>
+    #include <cstdlib>
+    extern "C" jmp_buf back;
+    float f(float x) { if (x < 0) abort(); if (!setjmp(back)) exit(1); return 7; }"""
+    code = f"""
+    f = js.native({source!r}, "f(x: f32) -> f32", sources=[{str(path)!r}]).f
+    fails(f, -1.0, match="abort")
+    print(f(1.0))
+    """
+    assert run_python(code, prelude=PRELUDE).split() == ["7.0"]
+
+
+@pytest.mark.parametrize("flags, compilations", [([], 1), (["-x", "c++"], 2)])
+def test_how_often_it_is_compiled_and_that_the_cache_may_move(tmp_path, flags, compilations):
+    (compiler := tmp_path / "counting").write_text(
+        f'#!/bin/sh\necho "$@" >> {tmp_path}/log\nexec c++ "$@"'
+    )
+    compiler.chmod(0o755)
+    source = "#include <cassert>\nfloat f(float x) { assert(x > 0); return x; }"
+    code = f"fails(js.native({source!r}, 'f(x: f32) -> f32', flags={flags}).f, -1.0, match='x > 0')"
+    for here, there in [("first", "second"), ("second", "third")]:
+        env = {"CXX": str(compiler), "JAXSPLICE_CACHE_DIR": str(tmp_path / here)}
+        run_python(code, prelude=PRELUDE, env=env)
+        (tmp_path / here).rename(tmp_path / there)
+    assert (tmp_path / "log").read_text().count("/unit.cc") == compilations

@@ -180,7 +180,7 @@ _UNDEFINED = re.compile(
     r"undefined reference to [`']([^'\n]+)'|(?:undefined|hidden) symbol(?:: | `)([^'\s]+)"
 )
 
-_EXITS = ("exit", "abort", "__assert_fail")
+_EXITS = frozenset(["exit", "abort", "__assert_fail"])
 
 
 def link_options(run_path: Iterable[str], *, allow_undefined: bool) -> list[str]:
@@ -203,9 +203,9 @@ def redirect_initializers(library: Path, symbol: str) -> None:
 
 
 def exits_to_catch(library: Path) -> list[str]:
-    """The functions that end a process, if the library calls one and a jump may replace that."""
-    is_needed = any(each in _EXITS for each in elf.imported(library))
-    return list(_EXITS) if is_needed and jumps.are_safe(library) else []
+    """The C library's ways to end a process that a library calls, if a jump may replace them."""
+    called = sorted(_EXITS.intersection(elf.imported(library)))
+    return called if called and jumps.are_safe(library) else []
 
 
 def wrap_options(symbols: Sequence[str]) -> list[str]:

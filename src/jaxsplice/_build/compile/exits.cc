@@ -21,10 +21,11 @@ void fail_call(const char* format, Values... values) {
 }  // namespace
 
 extern "C" {
+// The linker gives only those that it wraps, and then nothing calls the others.
 #pragma GCC visibility push(default)
-void __real_exit(int);
-void __real_abort();
-void __real___assert_fail(const char*, const char*, unsigned, const char*);
+__attribute__((weak)) void __real_exit(int);
+__attribute__((weak)) void __real_abort();
+__attribute__((weak)) void __real___assert_fail(const char*, const char*, unsigned, const char*);
 #pragma GCC visibility pop
 
 // They are weak, as the user may wrap the same functions.

@@ -39,6 +39,13 @@ constexpr bool kCountsLocks = true;
   stop(statement, text, snprintf(text, sizeof(text), "%d", code), code, quiet);
 }
 
+[[noreturn]] void fail_check(const char* where, const char* format, va_list values) {
+  char problem[256], text[512];
+  vsnprintf(problem, sizeof(problem), format, values);
+  snprintf(text, sizeof(text), "%s. %s", problem, where);
+  stop("run-time error:", text, strlen(text), 2, false);
+}
+
 }  // namespace
 
 // They are weak, as the user may have written some already.
@@ -62,15 +69,17 @@ __attribute__((weak)) void _gfortran_exit_i4(const int32_t* code) {
 __attribute__((weak)) void _gfortran_exit_i8(const int64_t* code) {
   stop("EXIT", code ? static_cast<int>(*code) : 0, true);
 }
-// A failed check of -fcheck.
-__attribute__((weak)) void _gfortran_runtime_error_at(const char* where, const char* format, ...) {
-  char problem[256], text[512];
+__attribute__((weak)) void _gfortran_abort() { stop("ABORT", "", 0, 134, false); }
+// The failed checks of -fcheck.
+__attribute__((weak)) void _gfortran_runtime_error(const char* format, ...) {
   va_list values;
   va_start(values, format);
-  vsnprintf(problem, sizeof(problem), format, values);
-  va_end(values);
-  snprintf(text, sizeof(text), "%s. %s", problem, where);
-  stop("run-time error:", text, strlen(text), 2, false);
+  fail_check("", format, values);
+}
+__attribute__((weak)) void _gfortran_runtime_error_at(const char* where, const char* format, ...) {
+  va_list values;
+  va_start(values, format);
+  fail_check(where, format, values);
 }
 }
 

@@ -59,12 +59,16 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
     main = _main_unit(request, compiler, found, target)
     if math.is_defined_in(found.files):
         main = _with_c_library(main)
-    if request.sources or (request.derivatives and _OPENMP in request.flags):
+    if (
+        request.sources
+        or (request.derivatives and _OPENMP in request.flags)
+        or _links_apart(request)
+    ):
         built = link_units(request, [main], found, target, relocatable)
     else:
         link = _link(request, compiler, found, relocatable)
         make = functools.partial(steps.compile_library, main)
-        built = Built(_with_exits_caught(request, make, link), tuple(found.shared))
+        built = Built(_completed(request, make, link), tuple(found.shared))
     if request.derivatives:
         derivative_casts.check(request, main, built.product)
     return built
@@ -93,21 +97,41 @@ def link_units(
     start, end = len(modular), len(modular) + len(first)
     if math.is_defined_in(each.path for each in objects[:start] + objects[end:]):
         objects[start:end] = (steps.compile_object(_with_c_library(unit)) for unit in first)
+    own = []
     if modular:
         locks = fortran.locks_in(objects[:start])
-        objects.append(_fortran_stop(request, found, locks))
-        link = link.with_arguments(system.wrap_options([*locks, *locks.values()]))
+        own.append((_fortran_stop(request, found, locks), [*locks, *locks.values()]))
     make = functools.partial(steps.link_objects, objects)
-    return Built(_with_exits_caught(request, make, link), tuple(found.shared))
+    return Built(_completed(request, make, link, own), tuple(found.shared))
 
 
-def _with_exits_caught(request: Request, make: Callable[[Link], Product], link: Link) -> Product:
-    """Makes a library, and makes it again with exits.cc if it turns out to have use for that."""
+def _links_apart(request: Request) -> bool:
+    """Whether to compile first and link then, so that `_completed` need not compile again.
+
+    Headers are slow, and often bring an `assert`. Other flags might not suit the compiler alone.
+    """
+    suits = all(flag.startswith(("-D", "-I", "-O", "-f", "-m", "-std=")) for flag in request.flags)
+    return suits and "include" in request.source.code
+
+
+def _completed(
+    request: Request,
+    make: Callable[[Link], Product],
+    link: Link,
+    own: Sequence[tuple[Product, Sequence[str]]] = (),
+) -> Product:
+    """Makes a library, and makes it again if it needs objects of ours, each with what it wraps.
+
+    Only the library without them shows whether the user's code can call `exit`.
+    """
     library = make(link)
-    if not (functions := system.exits_to_catch(library.path)):
+    if exits := system.exits_to_catch(library.path):
+        own = [*own, (_own_object(request, "exits.cc", []), exits)]
+    if not own:
         return library
-    wrappers = _own_object(request, "exits.cc", [])
-    return make(link.with_arguments([*system.wrap_options(functions), str(wrappers.path)]))
+    wrapping = system.wrap_options([symbol for _, symbols in own for symbol in symbols])
+    arguments, objects = (*link.arguments, *wrapping), tuple(each for each, _ in own)
+    return make(dataclasses.replace(link, arguments=arguments, own_objects=objects))
 
 
 def _fortran_stop(request: Request, found: Found, locks: Mapping[str, str]) -> Product:

@@ -149,9 +149,17 @@ class Link:
     arguments: tuple[str, ...]  # What follows the objects.
     inputs: tuple[str, ...]  # The files among them.
     explain: Explain
+    own_objects: tuple[Product, ...] = ()  # Ours, which follow the user's.
 
-    def with_arguments(self, more: Sequence[str]) -> "Link":
-        return dataclasses.replace(self, arguments=(*self.arguments, *more))
+    @property
+    def recipe(self) -> list[object]:
+        return [self.arguments, [each.digest for each in self.own_objects]]
+
+    @property
+    def tail(self) -> list[str]:
+        """The end of the command. A flag may have named the language of the files that follow."""
+        objects = [str(each.path) for each in self.own_objects]
+        return [*(["-x", "none", *objects] if objects else []), *self.arguments]
 
     def finish(self, library: Path) -> None:
         """Sees to it that no initializer's throw ends the process that loads the library."""
@@ -173,12 +181,12 @@ def compile_library(unit: Unit, link: Link) -> Product:
     """Compiles and links in one run of the compiler."""
 
     def make(output: Path) -> Read:
-        read = unit.run(output, link.arguments)
+        read = unit.run(output, link.tail)
         link.finish(output)
         return dataclasses.replace(read, files=[*read.files, *link.inputs])
 
     activity = f"compiling {unit.title} with {unit.compiler.name}"
-    return cached(["library", unit.recipe, link.arguments], system.SHARED_SUFFIX, activity, make)
+    return cached(["library", unit.recipe, link.recipe], system.SHARED_SUFFIX, activity, make)
 
 
 def link_objects(objects: Sequence[Product], link: Link) -> Product:
@@ -186,13 +194,13 @@ def link_objects(objects: Sequence[Product], link: Link) -> Product:
 
     def make(output: Path) -> Read:
         paths = [str(each.path) for each in objects]
-        done = link.compiler.run([*paths, *link.flags, *link.arguments, "-o", str(output)])
+        done = link.compiler.run([*paths, *link.flags, *link.tail, "-o", str(output)])
         _check(done.returncode, done.stdout, output, link.compiler, link.explain)
         link.finish(output)
         return Read(link.inputs)
 
     digests = [each.digest for each in objects]
-    recipe = ["link", link.compiler.identity, digests, _anchored(link.flags), link.arguments]
+    recipe = ["link", link.compiler.identity, digests, _anchored(link.flags), link.recipe]
     linked = cached(recipe, system.SHARED_SUFFIX, f"linking {link.title}", make)
     own = tuple(digest for each in objects for digest in each.own)
     paths = tuple(dict.fromkeys(path for each in objects for path in each.own_paths))
