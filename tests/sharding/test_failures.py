@@ -103,7 +103,7 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
             return 0 * lax.psum(x, "y") + late  # XLA runs this psum first.
 
         def called_back(x):
-            nap = lambda x: time.sleep(2.5 * (np.max(x) == 8)) or x
+            nap = lambda x: time.sleep(2.5 * (np.asarray(x).max() == 8)) or x
             return 16 * slow(jax.pure_callback(nap, jax.ShapeDtypeStruct(x.shape, x.dtype), x) / 16)
 
         cases = [
