@@ -16,11 +16,14 @@ RUNTIME += $(shell find src/jaxsplice/include src/jaxsplice/embedding/native -na
 RUNTIME += src/jaxsplice/embedding/_signatures.py scripts/build_embedding.py
 SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
-PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile -ra
+PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -ra
+# Compiling takes much of the tests' time. This turns off LLVM's passes and leaves XLA's own.
+# test-slow and test-one-device keep them all.
+QUICKLY := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 WITH_BOTH_JITS := tests/state/test_lifetime.py tests/state/test_random_programs.py
 # These spend their time in compilers, or in processes of their own.
 SLOW := tests/build tests/derive tests/cuda tests/docs tests/examples tests/stress \
-  tests/structure/test_typing.py \
+  tests/structure/test_typing.py tests/sharding/test_failures.py tests/values/test_shipping.py \
   tests/embedding/test_orbax.py tests/embedding/test_recommender.py tests/sharding/test_processes.py
 STUB := src/jaxsplice/_runtime.pyi
 STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet -m jaxsplice._runtime -p runtime/stub.patterns
@@ -41,7 +44,7 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/kepler/fit.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(PYTEST) $(or $(ARGS),$(addprefix --ignore=,$(SLOW) $(IGNORE)))
+	$(QUICKLY) $(PYTEST) $(or $(ARGS),$(addprefix --ignore=,$(SLOW) $(IGNORE)))
 
 test-slow: $(VENV)/has-test enzyme
 	$(PYTEST) $(filter-out $(IGNORE),$(SLOW)) $(addprefix --ignore=,$(IGNORE)) $(ARGS)
@@ -52,7 +55,8 @@ test-one-device: $(VENV)/has-test
 
 # Whatever runs under jax.jit must run under js.jit, with the same result.
 test-js-jit: $(VENV)/has-test
-	$(PYTEST) --js-jit tests/ops tests/state tests/examples $(addprefix --ignore=,$(WITH_BOTH_JITS))
+	$(QUICKLY) $(PYTEST) --js-jit tests/ops tests/state tests/examples \
+	  $(addprefix --ignore=,$(WITH_BOTH_JITS))
 
 test-torch: $(VENV)/has-torch
 	$(BIN)/python -m pytest -ra tests/pytorch $(ARGS)
@@ -98,7 +102,7 @@ sanitize-address sanitize-thread: sanitize-%:
 	@$(MAKE) --no-print-directory run-sanitize VENV=.venv-$* SANITIZER=$*
 
 run-sanitize: $(VENV)/has-sanitize
-	scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
+	$(QUICKLY) scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m pytest -m soak -s tests/stress $(ARGS)

@@ -4,7 +4,7 @@ import importlib
 import math
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 import hypothesis
 import jax
@@ -76,10 +76,16 @@ def unmet_need(item):
 
 
 def pytest_collection_modifyitems(config, items):
+    if (share := config.getoption("--share")) < 100:
+        keep_share(config, items, share)
+    # Large files go first, so that the workers end together. Before them goes the one that collects
+    # garbage all the time, while the heap is small.
+    sizes = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name != "test_lifetime.py", -sizes[item.path]))
+
+
+def keep_share(config, items, share):
     """Keeps a share of each file's tests, which their names and the number of devices choose."""
-    share = config.getoption("--share")
-    if share == 100:
-        return
     by_file, dropped = defaultdict(list), set()
     for item in items:
         if not item.nodeid.startswith("tests/cuda/") and not unmet_need(item):
