@@ -119,6 +119,36 @@ def test_a_failure_from_within_a_pure_op_is_raised(kind):
         js.sync()
 
 
+@pytest.mark.cpu_only("on a GPU one program would wait for the other")
+def test_a_failure_from_a_pure_op_is_not_kept_for_a_thread_that_is_busy():
+    started, release = threading.Event(), threading.Event()
+
+    @js.host("(x: f32[...]) -> f32[...]")
+    def tapping(x):
+        js.tap(refuse, 1, wait=False)
+        return x
+
+    hold = jax.jit(lambda: js.tap(lambda: started.set() or release.wait(20)))
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(lambda: (hold(), queue.finish()))
+        assert started.wait(20)
+        jax.jit(lambda x: tapping(x @ x))(jnp.ones((HEAVY, HEAVY))).block_until_ready()
+        release.set()
+        with pytest.raises(js.Error, match="refused"):
+            js.sync()
+
+
+def test_a_tap_that_renames_its_thread_loses_no_failure():
+    @jax.jit
+    def program(x):
+        js.tap(lambda _: setattr(threading.current_thread(), "name", "logger"), x @ x)
+        js.tap(refuse, x @ x, wait=False)
+
+    program(jnp.ones((HEAVY, HEAVY)))
+    with pytest.raises(js.Error, match="refused"):
+        js.sync()
+
+
 def test_a_thread_that_runs_no_ordered_program_takes_no_failure():
     slow = jax.jit(lambda x: js.tap(refuse, x @ x, wait=False))
     with ThreadPoolExecutor(1) as pool:

@@ -135,14 +135,14 @@ def possible_callers() -> background.Threads:
     """The threads of which one started the work that this code is part of, if that can be told."""
     if not _is_xlas(thread := threading.current_thread()):
         return frozenset([thread])
-    # A host function that runs JAX code may be in a pure program, which is in no thread's queue.
+    # A host function that starts a program may itself be in a pure one, which is in no queue.
     busy = frozenset(each.thread for each in all_queues() if each.is_busy())
     return busy if traces.is_guarded() and not any(map(_is_xlas, busy)) else frozenset()
 
 
 def _is_xlas(thread: threading.Thread) -> bool:
-    """Python gives this name to a thread that it did not start."""
-    return thread.name.startswith("Dummy-")
+    """Whether Python did not start the thread. Its name could tell too, but users change that."""
+    return isinstance(thread, threading._DummyThread)
 
 
 def run_in_turn(

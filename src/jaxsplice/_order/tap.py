@@ -72,15 +72,16 @@ def tap(
     for value in sent:
         if jax.dtypes.itemsize_bits(value.dtype) < 8:
             raise SignatureError(f"{title}: {value.dtype} is packed; convert it to a wider type")
-    if not wait:
-        function = background.deferred(title, function, queue.possible_callers)
     waited = [_plain(leaf) for leaf in jax.tree.leaves(after) if _is_array(leaf)]
     leaves, tree = jax.tree.flatten(through)
     arrays = list(map(_is_array, leaves))
     passed = only(arrays, leaves)
     if not (wait or sent or waited or passed) and traces.is_guarded():
-        function()  # Queueing it takes no JAX code, so another tap may do that.
+        # Queueing it takes no JAX code, so a host function may do that. Its caller is not known.
+        background.deferred(title, function, frozenset)()
         return through
+    if not wait:
+        function = background.deferred(title, function, queue.possible_callers)
     # Outside a trace no key is needed, and taking one would change those of later programs.
     key = "" if traces.at_top_level() else function_key(title, fn)
     with jax.named_scope(title):
