@@ -64,6 +64,22 @@ def test_each_place_gives_the_library_and_its_header(place, tmp_path, monkeypatc
     assert js.native(*calling(place, "thing.h"), **options).value() == len(place)
 
 
+@pytest.mark.parametrize("with_sources", [False, True])
+def test_pkg_configs_compiler_flags_reach_the_linker(tmp_path, monkeypatch, with_sources):
+    require(shutil.which("pkg-config"), "pkg-config")
+    (tmp_path / "team.pc").write_text("Name: t\nDescription: t\nVersion: 1\nCflags: -fopenmp\n")
+    (tmp_path / "other.c").write_text("int other;")
+    monkeypatch.setenv("PKG_CONFIG_PATH", str(tmp_path))
+    source = """#include <omp.h>
+    void value(int32_t& y) {
+    #pragma omp parallel num_threads(2)
+    #pragma omp single
+      y = omp_get_num_threads();
+    }"""
+    sources = [tmp_path / "other.c"] * with_sources
+    assert js.native(source, "value() -> i32", libraries="team", sources=sources).value() == 2
+
+
 def test_a_library_that_needs_its_neighbour(tmp_path, make_library):
     make_library(tmp_path / "libinner.so", "int inner(void) { return 4; }")
     code = "int inner(void); int outer(void) { return inner() + 1; }"

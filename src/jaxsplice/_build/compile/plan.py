@@ -62,7 +62,7 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
     if (
         request.sources
         or (request.derivatives and _OPENMP in request.flags)
-        or _links_apart(request)
+        or _links_apart(request, found)
     ):
         built = link_units(request, [main], found, target, relocatable)
     else:
@@ -105,12 +105,13 @@ def link_units(
     return Built(_completed(request, make, link, own), tuple(found.shared))
 
 
-def _links_apart(request: Request) -> bool:
+def _links_apart(request: Request, found: Found) -> bool:
     """Whether to compile first and link then, so that `_completed` need not compile again.
 
     Headers are slow, and often bring an `assert`. Other flags might not suit the compiler alone.
     """
-    suits = all(flag.startswith(("-D", "-I", "-O", "-f", "-m", "-std=")) for flag in request.flags)
+    flags = [*found.compile_flags, *request.flags]
+    suits = all(flag.startswith(("-D", "-I", "-O", "-f", "-m", "-std=")) for flag in flags)
     return suits and "include" in request.source.code
 
 
@@ -267,7 +268,7 @@ def _link(request: Request, compiler: Compiler, found: Found, relocatable: bool)
     return Link(
         request.declared.title,
         compiler,
-        request.flags,
+        (*found.compile_flags, *request.flags),
         tuple(arguments),
         tuple(inputs),
         _explainer(request, compiler),
