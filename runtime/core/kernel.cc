@@ -123,7 +123,7 @@ Site::Site(const Xla& xla)
       kernel(kernel_of(xla)),
       statics(xla.attribute("statics")),
       object_type(xla.attribute("object")),
-      reports(!xla.attribute("report").empty()) {
+      is_awaited(!xla.attribute("report").empty() || !xla.attribute("awaited").empty()) {
   if (kernel == nullptr) {
     throw Failure(
         "this op is not loaded in this process, or was built from other source. Load the same "

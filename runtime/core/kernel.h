@@ -109,7 +109,7 @@ struct Site {
   // With `...`: how many leading batch axes are looped over, because a shared argument has them.
   int32_t loops;
   std::string object_type;  // For a method: its class and sizes.
-  bool reports;             // Whether a failure goes in a report, which other devices wait for.
+  bool is_awaited;          // Whether other devices may wait for it, to share a failure.
 
   mutable std::atomic<bool> may_have_large_results{true};
   // For a method of a value: the hash of the last one, and whether the one before had it too.

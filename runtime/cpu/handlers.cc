@@ -112,7 +112,7 @@ XLA_FFI_Error* execute_cpu(XLA_FFI_CallFrame* frame) noexcept {
                   reinterpret_cast<XLA_FFI_Buffer**>(frame->rets.rets)};
   if (call.site.may_have_large_results.load(std::memory_order_relaxed)) prepare_large_results(call);
   try {
-    call.site.reports ? run_awaited(call) : run_on_host(call);
+    call.site.is_awaited ? run_awaited(call) : run_on_host(call);
     return nullptr;
   } catch (...) {
     return defer_exception(frame) ? nullptr : report_exception(Xla(frame));

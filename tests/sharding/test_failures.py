@@ -127,6 +127,10 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
         assert found == [(2 * values).tolist()] * len(cases), found
         # By itself, as any other call would keep the process from looking idle.
         assert jax.jit(over("xyz", called_back, mesh=mesh))(x).tolist() == found[0]
+        source = '''#include <unistd.h>
+        float nap(float x) noexcept { return sleep(3 * (x > 7)), x; }'''
+        nap = js.native(source, "nap(x: f32) -> f32").nap
+        assert jax.jit(lambda x: 16 * slow(nap(x) / 16))(x).tolist() == found[0]
         """,
         env={
             "JAX_NUM_CPU_DEVICES": "40",

@@ -16,6 +16,7 @@ from jaxsplice._lowering.custom_call import CustomCall
 FAILS = "fails"  # It may fail on only some devices, and must be made to fail on all.
 SAFE = "safe"  # In an exported program: it cannot fail. Release 0.1.0 never says so.
 REPORT = "report"  # It raises nothing, and gives a report as its last array.
+AWAITED = "awaited"  # It cannot fail, but devices may wait for it to share a later failure.
 SHARD = "shard"  # It sees only a part of the batch, so the index of an item is one into that part.
 FOLDED = "folded"  # The memory orders of its arrays, if XLA is not told them. See `folded.py`.
 SIZES = "sizes"  # The runtime prefers the kernel's build for these core sizes, if it has that.

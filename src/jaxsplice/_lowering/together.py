@@ -49,6 +49,9 @@ def share_failures(
     """
     if all(map(callbacks.is_callback, filter(_fails, module.custom_calls))):
         return
+    if patient:
+        for call in filter(stored.calls_kernel, itertools.filterfalse(_fails, module.custom_calls)):
+            stored.rewrite(call, {**stored.attributes(call), stored.AWAITED: "1"})
     editor = _Editor(module, patient, functions)
     if shards:
         (main,) = blocks_of(module.symbols["main"].operation)
