@@ -292,6 +292,29 @@ def test_numbers_are_rewritten_exactly_and_strings_not_at_all():
     assert ir.for_llvmlite(given, is_strict=False, has_libraries=False).startswith(expected)
 
 
+def test_a_derivative_keeps_assert_exit_and_abort(tmp_path):
+    (path := tmp_path / "check.c").write_text(
+        "#include <stdlib.h>\nvoid check(float x) { if (x == -3) exit(3); }"
+    )
+    source = """#include <cassert>
+    #include <cstdlib>
+    extern "C" void check(float);
+    void square(float x, float& y) {
+      assert(x != -1);
+      if (x == -2) std::abort();
+      check(x);
+      y = x * x;
+    }"""
+    run_python(f"""
+    from support import fails
+    op = js.native({source!r}, "square(x: f32) -> f32", derive="enzyme", sources=[{str(path)!r}])
+    for slope in (jax.jacfwd(op.square), jax.jit(jax.grad(op.square))):
+        for x, text in [(-1.0, "x != -1"), (-2.0, "abort"), (-3.0, "exit.3")]:
+            fails(slope, x, match=text)
+        assert slope(3.0) == 6
+    """)
+
+
 def test_a_throw_from_a_noexcept_helper_is_an_error():
     run_python('''
     from support import fails

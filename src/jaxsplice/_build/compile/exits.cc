@@ -41,7 +41,8 @@ __attribute__((weak)) void __wrap_abort() {
 
 __attribute__((weak)) void __wrap___assert_fail(const char* test, const char* file, unsigned line,
                                                 const char* function) {
-  fail_call("assert(%.600s) failed at %s:%u", test, file, line);
+  const char* const slash = __builtin_strrchr(file, '/');  // The folder may be a temporary one.
+  fail_call("assert(%.600s) failed at %s:%u", test, slash ? slash + 1 : file, line);
   __real___assert_fail(test, file, line, function);
 }
 }

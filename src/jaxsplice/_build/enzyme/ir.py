@@ -87,6 +87,9 @@ def _with_our_memory(text: str, has_libraries: bool) -> str:
 def _linkable(text: str) -> str:
     """Exports the entry points, and defines what Enzyme was not to see into."""
     text = _lines(r"^define internal ([^@\n]*@js_derivative_\d+\()", r"define \1", text)
+    # With this prefix, a name is the plain symbol, and yet Enzyme may have declared that too.
+    text = _sub(r"@js_libc_(?P<name>\w+)", r'@"\\01\g<name>"', text)
+    text = _sub(r"@js_kept_(?P<name>\w+)", r"@\g<name>", text)  # Its address was taken.
     # The linker would drop an internal function for one of the same group in another object.
     text = _lines(r"^(define internal .*?) comdat(\(\$[^)]*\))?(?= )", r"\1", text)
     return _lines(

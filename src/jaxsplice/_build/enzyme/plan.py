@@ -77,6 +77,7 @@ class _Job:
         given = [*plan.search_flags(self.request, self.found), *self.request.flags]
         return [
             *(flags.C if is_c else flags.CXX),
+            *("-include", str(_OURS / "exits.h")),
             *flags.MATH[self.request.math],
             *flags.translated(given, is_c=is_c),
             *["-DJS_ENZYME_RELEASE_LATE"] * (Precaution.RELEASE_LATE in self.taken),
