@@ -315,6 +315,22 @@ def test_a_derivative_keeps_assert_exit_and_abort(tmp_path):
     """)
 
 
+def test_a_derivative_may_call_exit_through_a_pointer():
+    source = """#include <cstdlib>
+    struct Options { void (*on_error)(int) = exit; };
+    float power(const Options& options, float x, int n) {
+      if (x < 0) options.on_error(2);
+      return n < 2 ? x : power(options, x, n / 2) * power(options, x, n - n / 2);
+    }
+    void f(float x, int32_t n, float& y) { y = power(Options(), x, n); }"""
+    run_python(f"""
+    from support import fails
+    slope = jax.jacfwd(js.native({source!r}, "f(x: f32, n: i32) -> f32", derive="enzyme").f)
+    fails(slope, -1.0, 3, match="exit.2. was called")
+    assert slope(2.0, 3) == 12
+    """)
+
+
 def test_a_throw_from_a_noexcept_helper_is_an_error():
     run_python('''
     from support import fails

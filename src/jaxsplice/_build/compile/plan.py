@@ -111,8 +111,8 @@ def _links_apart(request: Request, found: Found) -> bool:
     Headers are slow, and often bring an `assert`. Other flags might not suit the compiler alone.
     """
     flags = [*found.compile_flags, *request.flags]
-    suits = all(flag.startswith(("-D", "-I", "-O", "-f", "-m", "-std=")) for flag in flags)
-    return suits and "include" in request.source.code
+    plain = "-D", "-I", "-O", "-f", "-m", "-std=", "-pthread"
+    return all(flag.startswith(plain) for flag in flags) and "include" in request.source.code
 
 
 def _completed(

@@ -24,7 +24,8 @@ _COMMON = (
     # No loop may become a memmove, whose gradient Enzyme gets wrong where the two sides overlap.
     *("-fno-builtin-memcpy", "-fno-builtin-memmove"),
     # js_enzyme/exits.h renames these, which Clang would otherwise ignore.
-    *("-fno-builtin-abort", "-fno-builtin-exit", "-D__builtin_abort=js_kept_abort"),
+    *("-fno-builtin-abort", "-fno-builtin-exit"),
+    *("-D__builtin_abort=js_kept_abort", "-D__builtin_exit=js_kept_exit"),
     # Enzyme would make such a function's derivative both noinline and always inline, and abort.
     *("-Dnoinline=__unused__", "-D__noinline__=__unused__"),
 )

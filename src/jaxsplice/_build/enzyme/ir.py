@@ -87,9 +87,11 @@ def _with_our_memory(text: str, has_libraries: bool) -> str:
 def _linkable(text: str) -> str:
     """Exports the entry points, and defines what Enzyme was not to see into."""
     text = _lines(r"^define internal ([^@\n]*@js_derivative_\d+\()", r"define \1", text)
-    # With this prefix, a name is the plain symbol, and yet Enzyme may have declared that too.
+    # The prefix \01 leaves the symbol as it is, and avoids a second declaration of Enzyme's `exit`.
     text = _sub(r"@js_libc_(?P<name>\w+)", r'@"\\01\g<name>"', text)
-    text = _sub(r"@js_kept_(?P<name>\w+)", r"@\g<name>", text)  # Its address was taken.
+    # A stand-in of exits.h is left if its address was taken, and may have lost its body.
+    for name in re.findall(r"^declare .*@js_kept_(\w+)\(", text, re.MULTILINE):
+        text = _sub(rf"@js_kept_{name}\b", f"@{name}", text)
     # The linker would drop an internal function for one of the same group in another object.
     text = _lines(r"^(define internal .*?) comdat(\(\$[^)]*\))?(?= )", r"\1", text)
     return _lines(

@@ -2,8 +2,9 @@
 // file that Enzyme sees.
 //
 // Enzyme takes every call to return. One that can neither return nor throw is then dropped, with
-// the test that leads to it. So each of these becomes a call that seems able to throw, which needs
-// a cleanup, or the caller's `noexcept` would apply to it. ir.py gives back the C library's names.
+// the test that leads to it. So each of these becomes a call that seems able to throw. The cleanup
+// around that call keeps it from being marked as unable to when it is inlined. ir.py then gives
+// back the C library's names.
 #pragma redefine_extname exit js_kept_exit
 #pragma redefine_extname abort js_kept_abort
 #pragma redefine_extname __assert_fail js_kept___assert_fail
