@@ -18,13 +18,16 @@ SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -ra
 # Compiling takes much of the tests' time. This turns off LLVM's passes and leaves XLA's own.
-# test-slow and test-one-device keep them all.
+# The other suites keep them all.
 QUICKLY := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 WITH_BOTH_JITS := tests/state/test_lifetime.py tests/state/test_random_programs.py
 # These spend their time in compilers, or in processes of their own.
 SLOW := tests/build tests/derive tests/cuda tests/docs tests/examples tests/stress \
   tests/structure/test_typing.py tests/sharding/test_failures.py tests/values/test_shipping.py \
   tests/embedding/test_orbax.py tests/embedding/test_recommender.py tests/sharding/test_processes.py
+# These try many programs, or collect garbage at every step. `make test` leaves them to test-slow.
+THOROUGH := tests/state/test_constructs.py tests/state/test_lifetime.py \
+  tests/state/test_random_programs.py tests/embedding/test_model.py tests/ops/test_compositions.py
 STUB := src/jaxsplice/_runtime.pyi
 STUBGEN = $(BIN)/python -m nanobind.stubgen --quiet -m jaxsplice._runtime -p runtime/stub.patterns
 BENCHMARKS ?= $(filter-out %/harness.py,$(wildcard benchmarks/*.py))
@@ -44,10 +47,10 @@ demo: $(VENV)/has-examples
 	$(BIN)/python examples/kepler/fit.py $(ARGS)
 
 test: $(VENV)/has-test
-	$(QUICKLY) $(PYTEST) $(or $(ARGS),$(addprefix --ignore=,$(SLOW) $(IGNORE)))
+	$(QUICKLY) $(PYTEST) $(or $(ARGS),$(addprefix --ignore=,$(SLOW) $(THOROUGH) $(IGNORE)))
 
 test-slow: $(VENV)/has-test enzyme
-	$(PYTEST) $(filter-out $(IGNORE),$(SLOW)) $(addprefix --ignore=,$(IGNORE)) $(ARGS)
+	$(PYTEST) $(filter-out $(IGNORE),$(SLOW) $(THOROUGH)) $(addprefix --ignore=,$(IGNORE)) $(ARGS)
 
 # The tests have four devices, but most users have one. So those of state also run with one.
 test-one-device: $(VENV)/has-test
@@ -102,7 +105,7 @@ sanitize-address sanitize-thread: sanitize-%:
 	@$(MAKE) --no-print-directory run-sanitize VENV=.venv-$* SANITIZER=$*
 
 run-sanitize: $(VENV)/has-sanitize
-	$(QUICKLY) scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
+	scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m pytest -m soak -s tests/stress $(ARGS)
