@@ -16,6 +16,13 @@ IMPATIENT = {
 }
 
 
+def with_short_timeout(devices):
+    """An environment in which XLA ends the process if a device is two seconds late."""
+    steps = "warn_stuck", "terminate"
+    flags = [f"--xla_cpu_collective_call_{each}_timeout_seconds=1" for each in steps]
+    return {"JAX_NUM_CPU_DEVICES": str(devices), "XLA_FLAGS": " ".join(flags)}
+
+
 @pytest.mark.parametrize("pure", [True, False])
 @pytest.mark.several_devices
 def test_every_device_raises_and_the_next_call_works(pure):
@@ -25,7 +32,6 @@ def test_every_device_raises_and_the_next_call_works(pure):
 @pytest.mark.cpu_only("it is about the timeout of the CPU's collectives")
 def test_devices_wait_for_a_slow_shard_for_longer_than_xla_would():
     """There are more devices than cores, and JAX's own collectives stand between the calls."""
-    flags = "warn_stuck_timeout_seconds", "terminate_timeout_seconds"
     run_python(
         """
         import os, time
@@ -64,17 +70,13 @@ def test_devices_wait_for_a_slow_shard_for_longer_than_xla_would():
         chains = jax.jit(lambda x: sum(slow(x + i).sum() + (x * i).max() for i in range(1, 9)))
         assert all(chains(x) == 1112 for _ in range(50))
         """,
-        env={
-            "JAX_NUM_CPU_DEVICES": "16",
-            "XLA_FLAGS": " ".join(f"--xla_cpu_collective_call_{each}=1" for each in flags),
-        },
+        env=with_short_timeout(devices=16),
         timeout=60,
     )
 
 
 @pytest.mark.cpu_only("it is about the timeout of the CPU's collectives")
 def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_branch():
-    flags = "warn_stuck_timeout_seconds", "terminate_timeout_seconds"
     run_python(
         """
         import time
@@ -132,16 +134,12 @@ def test_a_slow_shard_is_awaited_by_its_own_group_where_others_take_another_bran
         nap = js.native(source, "nap(x: f32) -> f32").nap
         assert jax.jit(lambda x: 16 * slow(nap(x) / 16))(x).tolist() == found[0]
         """,
-        env={
-            "JAX_NUM_CPU_DEVICES": "40",
-            "XLA_FLAGS": " ".join(f"--xla_cpu_collective_call_{each}=1" for each in flags),
-        },
+        env=with_short_timeout(devices=40),
         timeout=60,
     )
 
 
 def test_a_waiting_device_does_not_need_the_gil():
-    flags = "warn_stuck_timeout_seconds", "terminate_timeout_seconds"
     run_python(
         """
         import ctypes
@@ -157,10 +155,7 @@ def test_a_waiting_device_does_not_need_the_gil():
         ctypes.PyDLL(None).sleep(4)  # It keeps the GIL.
         assert found.tolist() == [100, 1300]
         """,
-        env={
-            "JAX_NUM_CPU_DEVICES": "2",
-            "XLA_FLAGS": " ".join(f"--xla_cpu_collective_call_{each}=1" for each in flags),
-        },
+        env=with_short_timeout(devices=2),
         timeout=60,
     )
 
