@@ -18,7 +18,7 @@ SOURCES := $(wildcard src runtime tests examples benchmarks scripts)
 CXX_FILES = $(shell find $(SOURCES) -name '*.h' -o -name '*.cc' -o -name '*.cu' -o -name '*.cuh')
 PYTEST = $(BIN)/python -m pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder -ra
 # Compiling takes much of the tests' time. This turns off LLVM's passes and leaves XLA's own.
-# The other suites keep them all.
+# test-slow, soak and the tests of GPUs and of PyTorch keep them all.
 QUICKLY := JAX_DISABLE_MOST_OPTIMIZATIONS=1
 WITH_BOTH_JITS := tests/state/test_lifetime.py tests/state/test_random_programs.py
 # These spend their time in compilers, or in processes of their own.
@@ -54,7 +54,8 @@ test-slow: $(VENV)/has-test enzyme
 
 # The tests have four devices, but most users have one. So those of state also run with one.
 test-one-device: $(VENV)/has-test
-	JAX_NUM_CPU_DEVICES=1 $(PYTEST) tests/state tests/embedding $(addprefix --ignore=,$(SLOW))
+	JAX_NUM_CPU_DEVICES=1 $(QUICKLY) $(PYTEST) tests/state tests/embedding \
+	  $(addprefix --ignore=,$(SLOW))
 
 # Whatever runs under jax.jit must run under js.jit, with the same result.
 test-js-jit: $(VENV)/has-test
@@ -105,7 +106,7 @@ sanitize-address sanitize-thread: sanitize-%:
 	@$(MAKE) --no-print-directory run-sanitize VENV=.venv-$* SANITIZER=$*
 
 run-sanitize: $(VENV)/has-sanitize
-	scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
+	$(QUICKLY) scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
 
 soak: $(VENV)/has-test
 	$(BIN)/python -m pytest -m soak -s tests/stress $(ARGS)
