@@ -108,8 +108,8 @@ sanitize-address sanitize-thread: sanitize-%:
 run-sanitize: $(VENV)/has-sanitize
 	$(QUICKLY) scripts/sanitize $(SANITIZER) $(BIN)/python $(ARGS)
 
-soak: $(VENV)/has-test
-	$(BIN)/python -m pytest -m soak -s tests/stress $(ARGS)
+soak: $(VENV)/has-test enzyme
+	$(BIN)/python -m pytest -m soak -s $(ARGS)
 
 wheel: $(UV)
 	scripts/build-wheels

@@ -294,25 +294,45 @@ def test_numbers_are_rewritten_exactly_and_strings_not_at_all():
 
 def test_a_derivative_keeps_assert_exit_and_abort(tmp_path):
     (path := tmp_path / "check.c").write_text(
-        "#include <stdlib.h>\nvoid check(float x) { if (x == -3) exit(3); }"
+        "#include <stdlib.h>\nfloat checked(float x) { if (x == -3) exit(3); return x * x; }"
     )
     source = """#include <cassert>
     #include <cstdlib>
-    extern "C" void check(float);
+    #include <cstdio>
+    extern "C" float checked(float);
+    [[noreturn]] void die(const char* why) { std::fprintf(stderr, "%s\\n", why), std::exit(4); }
     void square(float x, float& y) {
       assert(x != -1);
       if (x == -2) std::abort();
-      check(x);
-      y = x * x;
+      if (x == -4) die("four");
+      y = checked(x);
     }"""
     run_python(f"""
     from support import fails
     op = js.native({source!r}, "square(x: f32) -> f32", derive="enzyme", sources=[{str(path)!r}])
     for slope in (jax.jacfwd(op.square), jax.jit(jax.grad(op.square))):
-        for x, text in [(-1.0, "x != -1"), (-2.0, "abort"), (-3.0, "exit.3")]:
+        for x, text in [(-1.0, "x != -1"), (-2.0, "abort"), (-3.0, "exit.3"), (-4.0, "exit.4")]:
             fails(slope, x, match=text)
         assert slope(3.0) == 6
     """)
+
+
+def test_a_derivative_keeps_an_assert_that_only_its_sources_have(tmp_path):
+    (path := tmp_path / "square.c").write_text(
+        "#include <assert.h>\nfloat square(float x) { assert(x > 0); return x * x; }"
+    )
+    source = 'extern "C" float square(float);\nfloat f(float x) { return square(x); }'
+    run_python(f"""
+    from support import fails
+    op = js.native({source!r}, "f(x: f32) -> f32", derive="enzyme", sources=[{str(path)!r}]).f
+    fails(jax.jit(jax.grad(op)), -1.0, match="x > 0")
+    """)
+
+
+def test_a_later_standard_of_cxx():
+    source = "double cube(double x) { return x * x * x; }"
+    lib = js.native(source, "cube(x: f64) -> f64", derive="enzyme", flags=["-std=c++20"])
+    assert jax.grad(lib.cube)(2.0) == 12
 
 
 def test_a_derivative_may_call_exit_through_a_pointer():

@@ -2,6 +2,7 @@
 
 child.py WHEELS load
 child.py WHEELS clang SECONDS SOURCE OUTPUT FLAG...
+child.py WHEELS encode SECONDS TEXT OUTPUT
 child.py WHEELS assemble SECONDS TEXT OUTPUT CPU
 """
 
@@ -42,6 +43,12 @@ def clang(wheels: str, source: str, output: str, *flags: str) -> None:
     enzyme.compile_to_llvm(output, "", "", [], [], arguments, enzyme.Language.CPP, False, "")
 
 
+def encode(wheels: str, text: str, output: str) -> None:
+    """Writes LLVM's text as bitcode, which is all that Clang can link."""
+    module = _llvm(wheels).parse_assembly(Path(text).read_text(encoding="utf-8"))
+    Path(output).write_bytes(module.as_bitcode())
+
+
 def assemble(wheels: str, text: str, output: str, cpu: str) -> None:
     """Optimises LLVM's text for a CPU, and writes an object."""
     llvm = _llvm(wheels)
@@ -73,6 +80,8 @@ def main(wheels: str, action: str, seconds: str = "0", *arguments: str) -> None:
         _llvm(wheels)
     elif action == "clang":
         clang(wheels, *arguments)
+    elif action == "encode":
+        encode(wheels, *arguments)
     else:
         assemble(wheels, *arguments)
 

@@ -10,9 +10,7 @@ LOCAL = r'%(?:"[^"]*"|[\w.$-]+)'
 FUNCTION = re.compile(
     r'^define [^@\n]*@("[^"]*"|[\w.$-]+)\(.*\n(?:[^}\n].*\n|\n)*\}$', re.MULTILINE
 )
-_LINE = re.compile(
-    rf'^(?:("[^"]*"|[\w.$-]+):| +(?:({LOCAL}) = )?(?:(?:must|no)?tail )?(.*))', re.MULTILINE
-)
+_LINE = re.compile(rf'^(?:("[^"]*"|[\w.$-]+):| +(?:({LOCAL}) = )?(?:(?:must|no)?tail )?(.*))')
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,7 @@ class Instruction:
     name: str  # With its `%`, or empty.
     text: str  # From the opcode on.
     block: str  # With its `%`.
+    line: int = 0  # In the function's text, whose first is 0.
 
     @property
     def opcode(self) -> str:
@@ -39,11 +38,13 @@ class Function:
     @functools.cached_property
     def instructions(self) -> list[Instruction]:
         found, block = [], "%"
-        for label, name, text in _LINE.findall(self.text):
-            if label:
-                block = f"%{label}"
-            else:
-                found.append(Instruction(name, text, block))
+        for number, line in enumerate(self.text.split("\n")):
+            if match := _LINE.match(line):
+                label, name, text = match.groups("")
+                if label:
+                    block = f"%{label}"
+                else:
+                    found.append(Instruction(name, text, block, number))
         return found
 
     @functools.cached_property
@@ -65,22 +66,49 @@ class Function:
             found[each.block] += re.findall(rf"\blabel ({LOCAL})", each.text)
         return found
 
+    @functools.cached_property
+    def following(self) -> Callable[[str], set[str]]:
+        """Gives the blocks that may run after a block. It is among them if it is in a loop."""
+        steps = self.successors
+        return functools.cache(lambda block: closure(steps[block], steps.__getitem__))
+
     def definition(self, value: str) -> Instruction:
         """A blank one for a parameter or a constant."""
         return self.definitions.get(value) or Instruction(value, "", "")
 
+    def is_in_loop(self, instruction: Instruction) -> bool:
+        return bool(instruction.block) and instruction.block in self.following(instruction.block)
+
+    def first_with(self, value: str) -> Instruction:
+        """The first instruction before which another that uses `value` can be put."""
+        made = self.definition(value)
+        if made.opcode == "invoke":
+            returns_to = self.successors[made.block][0]
+            later = (each for each in self.instructions if each.block == returns_to)
+        else:
+            later = (each for each in self.instructions if each.line > made.line)
+        return next(each for each in later if each.opcode not in ("phi", "alloca"))
+
+    def is_defined_at(self, value: str, user: Instruction) -> bool:
+        """Whether every path to `user` defines `value`."""
+        made, entry = self.definition(value), self.instructions[0].block
+        if made.block in ("", user.block):
+            return made.line < user.line
+        steps = {**self.successors, made.block: []}
+        return user.block not in closure([entry], steps.__getitem__)
+
+    def sources(self, pointer: str) -> list[str]:
+        """The pointers that it is chosen from, or an offset of."""
+        made = self.definition(pointer)
+        if made.opcode == "phi":
+            return re.findall(rf"\[ ({LOCAL}),", made.text)
+        if made.opcode in ("getelementptr", "select"):
+            return re.findall(rf", ptr ({LOCAL})", made.text)
+        return []
+
     def origins(self, pointer: str) -> set[str]:
         """The allocations, parameters and loaded pointers that it may point into."""
-
-        def sources(value: str) -> list[str]:
-            made = self.definition(value)
-            if made.opcode == "phi":
-                return re.findall(rf"\[ ({LOCAL}),", made.text)
-            if made.opcode in ("getelementptr", "select"):
-                return re.findall(rf", ptr ({LOCAL})", made.text)
-            return []
-
-        return {each for each in closure([pointer], sources) if not sources(each)}
+        return {each for each in closure([pointer], self.sources) if not self.sources(each)}
 
 
 def functions(text: str) -> Iterator[Function]:

@@ -7,6 +7,8 @@ from fractions import Fraction
 _QUOTED = r'"[^"]*"'
 _NUMBER = r"(?<![\w.%@$#!-])(?:f0x[0-9A-F]+|[+-](?:inf|qnan)|-?\d+\.\d+(?:e[+-]\d+)?)(?![\w.])"
 _TOKENS = re.compile(rf"{_QUOTED}|(?<![\w.%@$-])(?:float|double|x86_fp80|fp128)\b|{_NUMBER}")
+_ACCESS = re.compile(r"^  (.* = load|store|.*call void @llvm\.mem\S*) .*", re.MULTILINE)
+_WIDELY_ALIGNED = re.compile(r" align (32|64|\d{3,})\b")
 
 # The bits after the point, and those of the significand that are stored.
 _LONG_DOUBLES = {"x86_fp80": (63, 64), "fp128": (112, 112)}
@@ -42,7 +44,7 @@ def embedded_bitcode(text: str) -> bytes:
 def for_llvmlite(text: str, *, is_strict: bool, has_libraries: bool) -> str:
     """`is_strict` forbids regrouping a derivative's sums and products."""
     text = _with_our_memory(_without_promises(text, is_strict), has_libraries)
-    return _downgraded(_linkable(text))
+    return downgraded(_linkable(text))
 
 
 def _lines(pattern: str, replacement: str, text: str) -> str:
@@ -59,6 +61,8 @@ def _without_promises(text: str, is_strict: bool) -> str:
     # Enzyme marks its arithmetic `fast`, under which a NaN or an infinity is undefined behaviour.
     text = _sub(r" fast(?= )", "" if is_strict else " reassoc nsz arcp contract", text)
     text = _sub(r" (nnan|ninf)(?= )", "", text)
+    # It takes an array that it keeps whole to be aligned to its own size, as malloc's is not.
+    text = _ACCESS.sub(lambda line: _WIDELY_ALIGNED.sub(" align 16", line[0]), text)
     # It also takes its code to throw nothing, but the user's may, and so may the arena.
     unwanted = r' (nounwind|noimplicitfloat)| "(target|tune)-(cpu|features)"="[^"]*"'
     text = re.sub(
@@ -101,7 +105,7 @@ def _linkable(text: str) -> str:
     )
 
 
-def _downgraded(text: str) -> str:
+def downgraded(text: str) -> str:
     """From the syntax of LLVM 24 to that of LLVM 22."""
     text = re.sub(r"^(!\d+ = distinct !\{!\d+), i1 (?:false|true)", r"\1", text, flags=re.MULTILINE)
     text = _sub(r" dead_on_return\(\d+\)", "", text)

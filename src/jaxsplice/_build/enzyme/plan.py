@@ -13,7 +13,7 @@ from jaxsplice._build.compile.headers import INCLUDE
 from jaxsplice._build.compile.search import Found, find_libraries
 from jaxsplice._build.compile.steps import Unit, Wrapped
 from jaxsplice._build.compile.toolchain import find_compiler
-from jaxsplice._build.enzyme import diagnose, flags, glue
+from jaxsplice._build.enzyme import diagnose, exits, flags, glue
 from jaxsplice._build.enzyme.precautions import Needed, Precaution
 from jaxsplice._build.enzyme.tools import HOME, Assembler, Clang, Enzyme
 from jaxsplice._build.flags import for_toolchain, uses_openmp
@@ -49,6 +49,9 @@ def build(request: Request, target: Sequence[str], *, relocatable: bool = False)
 def _differentiate(job: "_Job", sources: Sequence[Path], pool: ThreadPoolExecutor) -> Product:
     while True:
         others = list(pool.map(steps.compile_object, map(job.source_unit, sources)))
+        # Linking drops their marks.
+        if any(exits.are_called(each.path.read_text("latin-1")) for each in others):
+            job = dataclasses.replace(job, taken=job.taken | Precaution.EDIT_FIRST)
         try:
             return steps.compile_object(job.main_unit(others))
         except Needed as needed:

@@ -19,6 +19,7 @@ class Precaution(enum.Flag):
     NONE = 0
     CHECK_ACTIVITY = enum.auto()  # Find out as the code runs which pointers have derivatives.
     RELEASE_LATE = enum.auto()  # Hide `free` and `delete`, and do them when the item ends.
+    EDIT_FIRST = enum.auto()  # Optimise, and edit the code as aliases.py and exits.py say.
     KEEP_MORE = enum.auto()  # Do not search for the fewest values from which to compute the rest.
 
 

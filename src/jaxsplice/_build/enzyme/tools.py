@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,10 @@ from jaxsplice._build.cache.stamps import digest_file
 from jaxsplice._build.compile import toolchain
 from jaxsplice._build.compile.toolchain import Compiler
 from jaxsplice._build.enzyme import (
+    aliases,
     code,
     diagnose,
+    exits,
     flags,
     hazards,
     ir,
@@ -42,7 +44,14 @@ _MAIN = b"""\
 #pragma clang attribute JS_GLOBALS.pop
 """
 
+_OPTIONS = {
+    # A loop would otherwise get a copy for when the zero is 0, with the edits undone.
+    Precaution.EDIT_FIRST: "-unswitch-threshold=0",
+    Precaution.KEEP_MORE: "-enzyme-mincut-cache=0",
+}
+
 Done = subprocess.CompletedProcess[str]
+_Run = Callable[..., tuple[Done, Path]]  # It takes `llvm`, as `Clang._compile` does.
 
 
 def time_limit() -> float:
@@ -78,6 +87,11 @@ class _Tool(Compiler):
             raise BuildError(diagnose.too_slow(self.title, seconds))
         return done
 
+    def _succeeded(self, done: Done) -> Done:
+        if done.returncode != 0:
+            raise BuildError(diagnose.crash(self.title, done.returncode, done.stdout, ""))
+        return done
+
 
 @dataclass(frozen=True)
 class Clang(_Tool):
@@ -108,17 +122,22 @@ class Clang(_Tool):
         for folder in _system_headers(self.command, self.toolchain_flags, is_c):
             options += ["-isystem", folder]
         # The entry point compiles every file under one name, so that one includes ours.
-        main = Path(output).with_name("main")
-        main.write_bytes(_MAIN % os.fsencode(source))
+        found = self._clang(_MAIN % os.fsencode(source), Path(output), *options, *extra, llvm=llvm)
+        if (listed := Path(rule)).exists():
+            listed.write_bytes(re.sub(rb"\s/enzyme_call/source\.cpp", b" ", listed.read_bytes()))
+        return found
+
+    def _clang(
+        self, source: bytes, output: Path, *options: str, llvm: Sequence[str]
+    ) -> tuple[Done, Path]:
+        main = output.with_name("main")
+        main.write_bytes(source)
         if llvm:
             # The entry point ignores -mllvm. This flag's value reaches LLVM's parser all the same.
             words = main.with_name("options")
             words.write_text(" ".join(["0", *llvm]))
-            options += ["-mlimit-float-precision", f"@{words}"]
-        done = self._child("clang", str(main), output, *options, *extra)
-        if (listed := Path(rule)).exists():
-            listed.write_bytes(re.sub(rb"\s/enzyme_call/source\.cpp", b" ", listed.read_bytes()))
-        return done, Path(output)
+            options += ("-mlimit-float-precision", f"@{words}")
+        return self._child("clang", str(main), str(output), *options), output
 
 
 @dataclass(frozen=True)
@@ -136,15 +155,18 @@ class Enzyme(Clang):
 
     @property
     def _options(self) -> list[str]:
-        return ["-enzyme-mincut-cache=0"] * (Precaution.KEEP_MORE in self.taken)
+        return [option for each, option in _OPTIONS.items() if each in self.taken]
 
     def run(self, arguments: Sequence[str]) -> Done:
         # Printing is slow. This precaution is taken last, when the listing has been read already.
         keeps_more = Precaution.KEEP_MORE in self.taken
-        done, output = self._compile(arguments, llvm=self._options or ["-enzyme-print"])
+        differentiate = self._prepare(arguments)
+        done, output = differentiate(llvm=self._options + ["-enzyme-print"] * (not keeps_more))
         listing = done.stdout
         if diagnose.is_in_source(listing):
             return _from_clang(done)
+        text = _read(output) if done.returncode == 0 else ""
+        self._require(Precaution.EDIT_FIRST, exits.are_called(text or listing))
         self._require(Precaution.CHECK_ACTIVITY, precautions.has_mixed_activity(listing))
         if pieces.moves_floats(listing):
             raise BuildError(diagnose.bytewise(self.title))
@@ -156,17 +178,31 @@ class Enzyme(Clang):
         if done.returncode != 0:
             source = _read(Path(arguments[-4]))
             raise BuildError(diagnose.crash(self.title, done.returncode, listing, source))
-        text = _read(output)
         self._refuse_hazards(text)
         if self.has_reverse:
             self._require(Precaution.RELEASE_LATE, precautions.has_shared_release(listing))
+            self._require(Precaution.EDIT_FIRST, aliases.may_mislead(listing))
             self._require(Precaution.KEEP_MORE, precautions.has_quicksort(listing))
             if keeps_more or precautions.counts_iterations(listing):
-                self._check_counters(arguments)
-        text = zeros.guarded(text, has_reverse=self.has_reverse)
+                self._check_counters(differentiate)
+        text = zeros.guarded(aliases.defined(text), has_reverse=self.has_reverse)
         text = ir.for_llvmlite(text, is_strict=self.is_strict, has_libraries=self.has_libraries)
         output.write_text(text, encoding="utf-8")
         return Done(done.args, 0, "")
+
+    def _prepare(self, arguments: Sequence[str]) -> _Run:
+        """What runs Enzyme: on the source, or on its optimised code with our edits."""
+        if Precaution.EDIT_FIRST not in self.taken:
+            return functools.partial(self._compile, arguments)
+        # Loops of unknown length are not yet unrolled where Enzyme usually runs.
+        done, output = self._compile(arguments, llvm=["-enzyme-enable=0", "-unroll-runtime=0"])
+        self._succeeded(done)
+        text = exits.throwing(_read(output))
+        text = aliases.hidden(text) if self.has_reverse else text
+        output.write_text(ir.downgraded(text), encoding="utf-8")
+        edited = str(output.with_name("edited.bc"))
+        self._succeeded(self._child("encode", str(output), edited))
+        return functools.partial(self._clang, b"", output, "-mlink-bitcode-file", edited)
 
     def _require(self, precaution: Precaution, is_needed: bool) -> None:
         if is_needed and precaution not in self.taken:
@@ -180,12 +216,10 @@ class Enzyme(Clang):
         if hazards.needs_digamma(text) and not self.has_libraries:
             raise BuildError(diagnose.no_digamma(self.title))
 
-    def _check_counters(self, arguments: Sequence[str]) -> None:
+    def _check_counters(self, differentiate: _Run) -> None:
         """This takes a run of its own, as code that Enzyme has not tidied ends up slower."""
         raw = [*self._options, "-enzyme-print", "-enzyme-postopt=0"]
-        done = self._compile(arguments, llvm=raw)[0]
-        if done.returncode != 0:
-            raise BuildError(diagnose.crash(self.title, done.returncode, done.stdout, ""))
+        done = self._succeeded(differentiate(llvm=raw)[0])
         if precautions.has_stale_counter(done.stdout):
             self._require(Precaution.KEEP_MORE, True)
             raise BuildError(diagnose.stale_counter(self.title))
@@ -197,10 +231,7 @@ class Assembler(_Tool):
 
     def run(self, arguments: Sequence[str]) -> Done:
         cpu, text, _, _, output = arguments
-        done = self._child("assemble", text, output, cpu)
-        if done.returncode != 0:
-            raise BuildError(diagnose.crash(self.title, done.returncode, done.stdout, ""))
-        return done
+        return self._succeeded(self._child("assemble", text, output, cpu))
 
 
 def _read(path: Path) -> str:

@@ -43,11 +43,13 @@ extern "C" __attribute__((const)) float js_enzyme_stop_float(float) noexcept;
 // Enzyme then saves far more values than it needs. These allocate even when they are empty.
 #ifdef __GLIBCXX__
 template <>
-inline float* std::_Vector_base<float, std::allocator<float>>::_M_allocate(size_t count) {
+_GLIBCXX20_CONSTEXPR inline float* std::_Vector_base<float, std::allocator<float>>::_M_allocate(
+    size_t count) {
   return std::allocator<float>().allocate(count);
 }
 template <>
-inline double* std::_Vector_base<double, std::allocator<double>>::_M_allocate(size_t count) {
+_GLIBCXX20_CONSTEXPR inline double* std::_Vector_base<double, std::allocator<double>>::_M_allocate(
+    size_t count) {
   return std::allocator<double>().allocate(count);
 }
 #endif

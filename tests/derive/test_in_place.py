@@ -1,0 +1,176 @@
+"""Enzyme's reverse pass of loops that overwrite their arrays, against finite differences."""
+
+import jax
+import numpy as np
+import pytest
+from support import require, run_python
+from twins import assert_close
+
+import jaxsplice as js
+from jaxsplice._build.enzyme import wheels
+
+X = np.array([0.5, 1.5, 2.5, 0.7, 0.3, 1.1])
+DIRECTION = np.array([0.3, -1, 0.5, 0.2, 0.9, -0.4])
+SIGNATURE = "f(x: f64[n], steps: i32) -> f64"
+
+# Each way to get the arrays `a` and `b`, and what ends them.
+ARRAYS = {
+    "vectors": ("std::vector<double> A(n), B(n); double *a = A.data(), *b = B.data();", ""),
+    "stack": ("double A[16], B[16], *a = A, *b = B;", ""),
+    "new": (
+        "double *A = new double[n], *B = new double[n], *a = A, *b = B;",
+        "delete[] A; delete[] B;",
+    ),
+    "halves": ("std::vector<double> A(2 * n); double *a = A.data(), *b = a + n;", ""),
+    "rows": ("double A[2][8], *a = A[0], *b = A[1];", ""),
+}
+UP, DOWN = "for (int i = 1; i < n - 1; ++i)", "for (int i = n - 2; i > 0; --i)"
+STEPS = "for (int k = 0; k < steps; ++k)"
+
+
+def kernel(arrays, body, repeated=False):
+    """If `repeated`, the arrays are made anew in each pass of a loop."""
+    start, end = ARRAYS[arrays]
+    return f"""#include <cmath>
+    #include <cstring>
+    #include <vector>
+    void f(js::In<double, 1> x, int32_t steps, double& y) {{
+      const int64_t n = x.size();
+      y = 0;
+      {"for (int j = 0; j < steps; ++j)" if repeated else "const int j = 0;"} {{
+        {start}
+        for (int i = 0; i < n; ++i) a[i] = x[i], b[i] = x[n - 1 - i] / 2;
+        a[1] += j;
+        {body}
+        for (int i = 0; i < n; ++i) y += a[i] * b[i] + a[i];
+        {end}
+      }}
+    }}"""
+
+
+KERNELS = {
+    "recurrence": kernel("vectors", f"{STEPS} {UP} a[i] = std::tanh(a[i] * a[i - 1]);"),
+    "heat": kernel("new", f"{STEPS} {UP} a[i] += x[0] * (a[i - 1] - 2 * a[i] + a[i + 1]);"),
+    "two sweeps": kernel(
+        "vectors", f"{UP} a[i] -= x[i] * a[i - 1]; {DOWN} a[i] -= x[i] * a[i + 1];"
+    ),
+    "arrays that take turns": kernel(
+        "stack",
+        f"""{STEPS} {{
+          double *from = k % 2 ? a : b, *to = k % 2 ? b : a;
+          {UP} to[i] = std::tanh(from[i] * from[n - 1 - i]);
+        }}""",
+    ),
+    "a fixed element": kernel(
+        "halves",
+        f"""{STEPS} {{
+          {DOWN} y += a[0] * b[0];
+          for (int i = 0; i < n; ++i) b[i] = a[i];
+        }}""",
+    ),
+    "arrays made in a loop": kernel(
+        "halves",
+        f"{STEPS} for (size_t i = 1; i < n - 1; ++i) a[n - 1 - i] += x[i] * a[i + 1];",
+        repeated=True,
+    ),
+    "a row that memset clears": kernel(
+        "stack",
+        f"""double rows[8][8];
+        {STEPS} {{
+          std::memset(rows[k], 0, sizeof rows[k]);
+          for (int i = 0; i < n; ++i) rows[k][i] += x[i] * x[k];
+          for (int i = 0; i < n; ++i) y += rows[k][i] * rows[k][n - 1 - i];
+        }}""",
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def _installed():
+    require(wheels.folder().is_dir(), "Enzyme")
+
+
+def slope(function, direction):
+    return (function(X + 1e-6 * direction) - function(X - 1e-6 * direction)) / 2e-6
+
+
+def check(source, *, second_order):
+    op = js.native(source, SIGNATURE, derive="enzyme").f
+
+    def value(x):
+        return op(x, 3)
+
+    def along(x):
+        return jax.jvp(value, (x,), (DIRECTION,))[1]
+
+    gradient = jax.grad(value)
+    assert_close(gradient(X), np.array([slope(value, each) for each in np.eye(len(X))]), 1e-6)
+    if second_order:
+        expected = slope(gradient, DIRECTION)
+        assert_close(jax.grad(lambda x: gradient(x) @ DIRECTION)(X), expected, 1e-6)
+        assert_close(jax.grad(along)(X), expected, 1e-6)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_gradients(name):
+    check(KERNELS[name], second_order=name == "recurrence")
+
+
+def test_an_array_on_the_stack_may_be_kept_whole():
+    source = f"""#include <cstring>
+    void f(js::In<double, 1> x, int32_t steps, double& y) {{
+      double v[64];
+      y = 0;
+      {STEPS} {{
+        std::memset(v, 0, sizeof v);
+        v[k] = x[k];
+        v[steps] = x[0];
+        for (int64_t i = 0; i < x.size(); ++i) y += v[i] * v[i];
+      }}
+    }}"""
+    run_python(f"""
+    jax.config.update("jax_enable_x64", True)
+    op = js.native({source!r}, {SIGNATURE!r}, derive="enzyme").f
+    assert jax.grad(op)(np.arange(1.0, 6.0), 3).tolist() == [8, 4, 6, 0, 0]
+    """)
+
+
+def random_kernel(seed):
+    rng = np.random.default_rng(seed)
+
+    def any_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def statement():
+        indices = "i", "i", "i - 1", "i + 1", "n - 1 - i", "0", "k % n"
+        p, q, r, s = (f"{any_of('a', 'a', 'b')}[{any_of(*indices)}]" for _ in range(4))
+        return any_of("", "", "", "if (x[i] > 0.6) ") + any_of(
+            f"{p} = std::tanh({q} * {r}) + 0.3 * {s};",
+            f"{p} += 0.2 * x[i] * {q};",
+            f"{p} /= 1 + {q} * {q};",
+            f"y += {p} * {q};",
+            f"std::swap({p}, {q});",
+        )
+
+    def sweep():
+        head = any_of(UP, DOWN, UP.replace("++i", "i += 2"), UP.replace("= 1", "= 1 + k % 2"))
+        head = head.replace("int", any_of("int", "int64_t", "size_t"))
+        return f"{head} {{ {' '.join(statement() for _ in range(any_of(1, 1, 2)))} }}"
+
+    sweeps = "\n".join(sweep() for _ in range(any_of(1, 2, 2, 3)))
+    last = any_of("", "", "std::swap(a, b);", f"{UP} b[i] = a[i];", f"{UP} b[i] = 0;")
+    body = f"{any_of(STEPS, STEPS, STEPS, 'const int k = 1;')} {{ {sweeps} {last} }}"
+    return kernel(any_of(*ARRAYS), body, repeated=any_of(False, False, True))
+
+
+@pytest.mark.soak
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("part", range(4))
+def test_random_loops_are_right_and_seldom_refused(part):
+    refused = []
+    for seed in range(100 * part, 100 * part + 100):
+        try:
+            check(random_kernel(seed), second_order=seed % 8 == 0)
+        except js.BuildError:
+            refused.append(seed)
+    assert len(refused) <= 10, refused
