@@ -1,4 +1,4 @@
-"""Enzyme's reverse pass of loops that overwrite their arrays, against finite differences."""
+"""Enzyme's reverse pass of loops that overwrite their values, against finite differences."""
 
 import jax
 import numpy as np
@@ -9,7 +9,7 @@ from twins import assert_close
 import jaxsplice as js
 from jaxsplice._build.enzyme import wheels
 
-X = np.array([0.5, 1.5, 2.5, 0.7, 0.3, 1.1])
+X = np.array([0.513, 1.471, 2.237, 0.709, 0.331, 1.153])  # Irregular, so no maximum has a tie.
 DIRECTION = np.array([0.3, -1, 0.5, 0.2, 0.9, -0.4])
 SIGNATURE = "f(x: f64[n], steps: i32) -> f64"
 
@@ -73,6 +73,10 @@ KERNELS = {
         f"{STEPS} for (size_t i = 1; i < n - 1; ++i) a[n - 1 - i] += x[i] * a[i + 1];",
         repeated=True,
     ),
+    "a running maximum": kernel(
+        "stack", f"double top = x[0]; {UP} top = x[i] > top ? x[i] : top, y += top * top;"
+    ),
+    "a running quotient": kernel("stack", f"double p = x[0]; {UP} p /= x[i], y += p;"),
     "a row that memset clears": kernel(
         "stack",
         f"""double rows[8][8];
@@ -113,7 +117,7 @@ def check(source, *, second_order):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients(name):
-    check(KERNELS[name], second_order=name == "recurrence")
+    check(KERNELS[name], second_order=name in ("recurrence", "a running maximum"))
 
 
 def test_an_array_on_the_stack_may_be_kept_whole():
@@ -149,6 +153,7 @@ def random_kernel(seed):
             f"{p} += 0.2 * x[i] * {q};",
             f"{p} /= 1 + {q} * {q};",
             f"y += {p} * {q};",
+            f"top = {p} > top ? {p} : top, {q} += 0.1 * top;",
             f"std::swap({p}, {q});",
         )
 
@@ -159,7 +164,8 @@ def random_kernel(seed):
 
     sweeps = "\n".join(sweep() for _ in range(any_of(1, 2, 2, 3)))
     last = any_of("", "", "std::swap(a, b);", f"{UP} b[i] = a[i];", f"{UP} b[i] = 0;")
-    body = f"{any_of(STEPS, STEPS, STEPS, 'const int k = 1;')} {{ {sweeps} {last} }}"
+    steps = any_of(STEPS, STEPS, STEPS, "const int k = 1;")
+    body = f"double top = x[0] / 3; {steps} {{ {sweeps} {last} }}"
     return kernel(any_of(*ARRAYS), body, repeated=any_of(False, False, True))
 
 

@@ -37,7 +37,7 @@ _DEFINITIONS = {
 
 def may_mislead(listing: str) -> bool:
     """Whether a function that Enzyme was given needs the edits."""
-    given = (each for each in code.functions(listing) if each.name.startswith("preprocess_"))
+    given = code.given_to_enzyme(listing)
     return any(any(_overwritten(function)) or _has_chosen_pointer(function) for function in given)
 
 

@@ -79,6 +79,14 @@ class Function:
     def is_in_loop(self, instruction: Instruction) -> bool:
         return bool(instruction.block) and instruction.block in self.following(instruction.block)
 
+    def loop(self, header: str, latch: str) -> set[str]:
+        """The blocks of the loop in which `latch` leads back to `header`."""
+        before = defaultdict(list)
+        for block, successors in self.successors.items():
+            for each in successors:
+                before[each].append(block)
+        return closure([latch], lambda block: [] if block == header else before[block])
+
     def first_with(self, value: str) -> Instruction:
         """The first instruction before which another that uses `value` can be put."""
         made = self.definition(value)
@@ -113,6 +121,11 @@ class Function:
 
 def functions(text: str) -> Iterator[Function]:
     return (Function(each[1].strip('"'), each[0]) for each in FUNCTION.finditer(text))
+
+
+def given_to_enzyme(listing: str) -> Iterator[Function]:
+    """The functions in Enzyme's listing, as they were before it differentiated them."""
+    return (each for each in functions(listing) if each.name.startswith("preprocess_"))
 
 
 def closure(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[str]:

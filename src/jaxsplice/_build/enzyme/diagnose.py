@@ -229,6 +229,13 @@ def stale_counter(title: str) -> str:
     )
 
 
+def running_value(title: str) -> str:
+    return (
+        f"{title}: in reverse mode, Enzyme loses a running maximum, choice or quotient that its"
+        f" loop also uses.\nUse forward mode.\n{_OTHER_WAYS}"
+    )
+
+
 def bytewise(title: str) -> str:
     return (
         f"{title}: Enzyme loses the derivative of a floating-point number that is copied or swapped"

@@ -19,7 +19,7 @@ class Precaution(enum.Flag):
     NONE = 0
     CHECK_ACTIVITY = enum.auto()  # Find out as the code runs which pointers have derivatives.
     RELEASE_LATE = enum.auto()  # Hide `free` and `delete`, and do them when the item ends.
-    EDIT_FIRST = enum.auto()  # Optimise, and edit the code as aliases.py and exits.py say.
+    EDIT_FIRST = enum.auto()  # Optimise, and edit the code as aliases, running and exits say.
     KEEP_MORE = enum.auto()  # Do not search for the fewest values from which to compute the rest.
 
 
@@ -42,8 +42,7 @@ def has_shared_release(listing: str) -> bool:
     """
     return any(
         sum(function.definition(each).opcode in ("call", "invoke") for each in origins) > 1
-        for function in code.functions(listing)
-        if function.name.startswith("preprocess_")
+        for function in code.given_to_enzyme(listing)
         for origins in map(function.origins, _RELEASE.findall(function.text))
     )
 

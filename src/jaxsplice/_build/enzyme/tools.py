@@ -22,6 +22,7 @@ from jaxsplice._build.enzyme import (
     ir,
     pieces,
     precautions,
+    running,
     wheels,
     zeros,
 )
@@ -182,6 +183,9 @@ class Enzyme(Clang):
         if self.has_reverse:
             self._require(Precaution.RELEASE_LATE, precautions.has_shared_release(listing))
             self._require(Precaution.EDIT_FIRST, aliases.may_mislead(listing))
+            self._require(Precaution.EDIT_FIRST, running.may_be_cut_short(listing))
+            if running.is_cut_short(listing):
+                raise BuildError(diagnose.running_value(self.title))
             self._require(Precaution.KEEP_MORE, precautions.has_quicksort(listing))
             if keeps_more or precautions.counts_iterations(listing):
                 self._check_counters(differentiate)
@@ -198,7 +202,7 @@ class Enzyme(Clang):
         done, output = self._compile(arguments, llvm=["-enzyme-enable=0", "-unroll-runtime=0"])
         self._succeeded(done)
         text = exits.throwing(_read(output))
-        text = aliases.hidden(text) if self.has_reverse else text
+        text = aliases.hidden(running.hidden(text)) if self.has_reverse else text
         output.write_text(ir.downgraded(text), encoding="utf-8")
         edited = str(output.with_name("edited.bc"))
         self._succeeded(self._child("encode", str(output), edited))
