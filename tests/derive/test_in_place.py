@@ -76,7 +76,30 @@ KERNELS = {
     "a running maximum": kernel(
         "stack", f"double top = x[0]; {UP} top = x[i] > top ? x[i] : top, y += top * top;"
     ),
+    "a running fmax": kernel(
+        "stack", f"double top = x[0]; {UP} top = std::fmax(top, x[i] * x[i]), y += top;"
+    ),
+    "a value that is held": kernel(
+        "stack",
+        f"""double held = x[0];
+        {UP} {{ if (std::fabs(x[i] - held) > 0.9) held = std::exp(0.3 * x[i]); y += held; }}""",
+    ),
+    "a sawtooth": kernel(
+        "stack", f"double p = x[0]; {UP} p = x[i] > 2 ? x[i] : p + 1, y += p * p;"
+    ),
+    "a value that is reset": kernel(
+        "stack", f"double p = x[0]; {UP} p = x[i] > 2 ? 0 : p, y += p * p * x[i];"
+    ),
     "a running quotient": kernel("stack", f"double p = x[0]; {UP} p /= x[i], y += p;"),
+    "a value that each pass of a loop reads again": kernel(
+        "halves",
+        f"""double top = x[0] / 3;
+        {STEPS} for (int i = 1 + k % 2; i < n - 1; ++i) {{
+          a[i] += 0.2 * x[i] * a[i - 1];
+          if (x[i] > 0.6) top = a[0] > top ? a[0] : top, b[i] += 0.1 * top;
+        }}""",
+        repeated=True,
+    ),
     "a row that memset clears": kernel(
         "stack",
         f"""double rows[8][8];
@@ -87,6 +110,7 @@ KERNELS = {
         }}""",
     ),
 }
+TO_SECOND_ORDER = "recurrence", "a running fmax", "a sawtooth", "a value that is reset"
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +141,27 @@ def check(source, *, second_order):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_gradients(name):
-    check(KERNELS[name], second_order=name in ("recurrence", "a running maximum"))
+    check(KERNELS[name], second_order=name in TO_SECOND_ORDER)
+
+
+def test_a_running_choice_of_two_floats_that_are_copied_as_an_integer():
+    source = """#include <vector>
+    struct Pair { float a, b; };
+    void f(js::In<float, 1> x, float& y) {
+      const int64_t n = x.size();
+      std::vector<Pair> all(n), chosen(n);
+      for (int64_t i = 0; i < n; ++i) all[i] = {x[i], 2 * x[i]};
+      Pair held = all[0];
+      for (int64_t i = 0; i < n; ++i) {
+        Pair next = all[i];
+        if (x[i] > 1) held = next;
+        chosen[i] = held;
+      }
+      y = 0;
+      for (int64_t i = 0; i < n; ++i) y += chosen[i].a * chosen[i].b;
+    }"""
+    op = js.native(source, "f(x: f32[n]) -> f32", derive="enzyme").f
+    assert jax.grad(op)(np.float32([0.5, 1.5, 0.75, 2.5])).tolist() == [2, 12, 0, 10]
 
 
 def test_an_array_on_the_stack_may_be_kept_whole():
@@ -154,6 +198,8 @@ def random_kernel(seed):
             f"{p} /= 1 + {q} * {q};",
             f"y += {p} * {q};",
             f"top = {p} > top ? {p} : top, {q} += 0.1 * top;",
+            f"top = std::fmax(top, {p} * x[i]), y += top;",
+            f"top = std::fabs({p} - top) > 0.37 ? std::exp(-{q} * {q}) : top, y += top;",
             f"std::swap({p}, {q});",
         )
 
@@ -179,4 +225,4 @@ def test_random_loops_are_right_and_seldom_refused(part):
             check(random_kernel(seed), second_order=seed % 8 == 0)
         except js.BuildError:
             refused.append(seed)
-    assert len(refused) <= 10, refused
+    assert len(refused) <= 3, refused

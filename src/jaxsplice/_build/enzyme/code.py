@@ -67,6 +67,14 @@ class Function:
         return found
 
     @functools.cached_property
+    def predecessors(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for block, successors in self.successors.items():
+            for each in successors:
+                found[each].append(block)
+        return found
+
+    @functools.cached_property
     def following(self) -> Callable[[str], set[str]]:
         """Gives the blocks that may run after a block. It is among them if it is in a loop."""
         steps = self.successors
@@ -80,12 +88,9 @@ class Function:
         return bool(instruction.block) and instruction.block in self.following(instruction.block)
 
     def loop(self, header: str, latch: str) -> set[str]:
-        """The blocks of the loop in which `latch` leads back to `header`."""
-        before = defaultdict(list)
-        for block, successors in self.successors.items():
-            for each in successors:
-                before[each].append(block)
-        return closure([latch], lambda block: [] if block == header else before[block])
+        """The blocks of the loop in which `latch` leads back to `header`, if there is one."""
+        found = closure([latch], lambda block: [] if block == header else self.predecessors[block])
+        return set() if self.instructions[0].block in found or header not in found else found
 
     def first_with(self, value: str) -> Instruction:
         """The first instruction before which another that uses `value` can be put."""

@@ -108,6 +108,10 @@ def clang_errors(printed: str) -> str:
     return re.sub(r"^In file included from /enzyme_call/.*\n", "", own, flags=re.MULTILINE)
 
 
+def wrote_invalid_code(printed: str) -> bool:
+    return "failed verification" in printed
+
+
 def has_error(printed: str) -> bool:
     """After an error Enzyme still returns code, which crashes or is wrong."""
     return _ERROR.search(printed) is not None
@@ -171,7 +175,7 @@ def crash(title: str, status: int, printed: str, source: str) -> str:
     how = signal.strsignal(-status) if status < 0 else f"status {status}"
     telling = re.findall(r"^.*(?:Error|ERROR|Assertion|error:).*", printed, re.MULTILINE)
     lines = [f"  {_short(each)}" for each in telling[:_MOST_ERRORS]]
-    if "failed verification" in printed:
+    if wrote_invalid_code(printed):
         lines.append(_invalid(printed))
     return "\n".join([f"{title}: Enzyme failed on this function ({how})", *lines, _OTHER_WAYS])
 
@@ -232,7 +236,7 @@ def stale_counter(title: str) -> str:
 def running_value(title: str) -> str:
     return (
         f"{title}: in reverse mode, Enzyme loses a running maximum, choice or quotient that its"
-        f" loop also uses.\nUse forward mode.\n{_OTHER_WAYS}"
+        f" loop also uses.\nUse forward mode alone, as jax.jacfwd does.\n{_OTHER_WAYS}"
     )
 
 

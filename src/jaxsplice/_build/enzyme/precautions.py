@@ -20,6 +20,7 @@ class Precaution(enum.Flag):
     CHECK_ACTIVITY = enum.auto()  # Find out as the code runs which pointers have derivatives.
     RELEASE_LATE = enum.auto()  # Hide `free` and `delete`, and do them when the item ends.
     EDIT_FIRST = enum.auto()  # Optimise, and edit the code as aliases, running and exits say.
+    KEEP_EACH_PASS = enum.auto()  # Keep a value for each pass of a loop, even if it is the same.
     KEEP_MORE = enum.auto()  # Do not search for the fewest values from which to compute the rest.
 
 

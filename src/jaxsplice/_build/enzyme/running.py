@@ -1,8 +1,11 @@
 """Keeps Enzyme from a short cut that is wrong for a running maximum, choice or quotient.
 
 Where a loop carries `p = c ? x : p` or `p /= x`, Enzyme's reverse pass looks only at the last `p`.
-That loses every use of `p` inside the loop. So `p` is first multiplied by a one that Enzyme cannot
-see, which is made from the zero of aliases.py.
+That loses every use of `p` inside the loop. So `p` first goes through a step that changes nothing,
+which Enzyme cannot tell, as the step depends on the zero of aliases.py.
+
+Every value that a loop carries gets such a step. A branch may become a choice only later, and the
+tangent of `fmax(p, x)` or of `c ? x : p + 1` is one.
 """
 
 import re
@@ -11,8 +14,15 @@ from collections.abc import Iterator
 from jaxsplice._build.enzyme import code
 from jaxsplice._build.enzyme.code import LOCAL, Function, Instruction
 
-_CARRIED = re.compile(r"phi (?:[a-z]+ )*?(float|double|x86_fp80|fp128) \[")
+_FLOATS = "float", "double", "x86_fp80", "fp128"
+_INTEGERS = "i32", "i64", "i128"  # A small struct of floats is copied as one.
+_PHI = re.compile(rf"phi (?:[a-z]+ )*?({'|'.join(_FLOATS + _INTEGERS)}|<\d+ x \w+>) \[")
 _INCOMING = re.compile(rf"\[ ({LOCAL}), ({LOCAL}) \]")
+_NAMES = re.compile(rf'{LOCAL}|"[^"]*"')
+
+_CHOICES = "phi", "select"
+_COPIES = *_CHOICES, "freeze", "lshr", "trunc"
+_WITHOUT_DERIVATIVE = "fcmp", "icmp", "fptosi", "fptoui", "getelementptr"
 
 
 def may_be_cut_short(listing: str) -> bool:
@@ -20,9 +30,9 @@ def may_be_cut_short(listing: str) -> bool:
 
 
 def is_cut_short(listing: str) -> bool:
-    """Whether one is left that has no other use, as Enzyme requires. Enzyme's own code may be."""
+    """Whether the edit has missed one. Enzyme takes the short cut if `p` has no other use."""
     return any(
-        all(user is step or user.opcode == "fcmp" for user in function.users[carried.name])
+        not any(_matters(function, each) for each in function.users[carried.name] if each != step)
         for function in code.given_to_enzyme(listing)
         for carried, step in _steps(function)
     )
@@ -34,29 +44,69 @@ def hidden(text: str) -> str:
 
 
 def _hidden(function: Function) -> str:
-    lines = function.text.split("\n")
-    for carried, step in _steps(function):
-        stem, kind = f"%js.running.{carried.line}", _CARRIED.findall(carried.text)[0]
-        used = re.compile(rf"(?<= ){re.escape(carried.name)}(?=,|$)", re.MULTILINE)
-        lines[step.line] = (
-            f"  {stem}.zero = call i64 @js_enzyme_zero()\n"
-            f"  {stem}.count = add i64 {stem}.zero, 1\n"
-            f"  {stem}.one = sitofp i64 {stem}.count to {kind}\n"
-            f"  {stem} = fmul {kind} {stem}.one, {carried.name}\n"
-        ) + used.sub(stem, lines[step.line])
+    carried = {each.name: each for each, _, _ in _carried(function)}
+    names = {name: f"%js.running.{each.line}" for name, each in carried.items()}
+    lines = _NAMES.sub(lambda each: names.get(each[0], each[0]), function.text).split("\n")
+    for name, phi in carried.items():
+        lines[phi.line] = lines[phi.line].replace(names[name], name, 1)
+        line = function.first_with(name).line
+        lines[line] = "\n  ".join(["", *_unchanged(phi, names[name]), lines[line]])
     return "\n".join(lines)
 
 
+def _unchanged(phi: Instruction, name: str) -> Iterator[str]:
+    kind = _PHI.findall(phi.text)[0]
+    yield f"{name}.zero = call i64 @js_enzyme_zero()"
+    if kind in _FLOATS:  # The optimiser would merge a choice with the loop's own, in a tangent.
+        yield f"{name}.count = add i64 {name}.zero, 1"
+        yield f"{name}.one = sitofp i64 {name}.count to {kind}"
+        yield f"{name} = fmul {kind} {name}.one, {phi.name}"
+    else:
+        yield f"{name}.always = icmp eq i64 {name}.zero, 0"
+        yield f"{name} = select i1 {name}.always, {kind} {phi.name}, {kind} zeroinitializer"
+
+
+def _carried(function: Function) -> Iterator[tuple[Instruction, str, set[str]]]:
+    """Each `phi` that may carry floats round a loop, with its next value and the loop's blocks."""
+    for phi in function.instructions:
+        if match := _PHI.match(phi.text):
+            for value, latch in _INCOMING.findall(phi.text):
+                has_floats = match[1] not in _INTEGERS or _may_hold_floats(function, phi, value)
+                if has_floats and (loop := function.loop(phi.block, latch)):
+                    yield phi, value, loop
+
+
+def _may_hold_floats(function: Function, phi: Instruction, following: str) -> bool:
+    """Whether an integer is sometimes kept as it is, and is stored or read as floats."""
+    if following not in _reached(function, phi.name, _CHOICES):
+        return False
+    users = (
+        user for each in _reached(function, phi.name, _COPIES) for user in function.users[each]
+    )
+    return any(each.opcode in ("store", "bitcast") for each in users)
+
+
+def _reached(function: Function, value: str, opcodes: tuple[str, ...]) -> set[str]:
+    return code.closure(
+        [value], lambda each: (user.name for user in function.users[each] if user.opcode in opcodes)
+    )
+
+
 def _steps(function: Function) -> Iterator[tuple[Instruction, Instruction]]:
-    """Each such `phi`, with the instruction that gives its next value, if the loop uses that."""
-    for carried in function.instructions:
-        if not _CARRIED.match(carried.text):
-            continue
-        for value, latch in dict(_INCOMING.findall(carried.text)).items():
-            step = function.definition(value)
-            if step.opcode in ("select", "fdiv") and carried.name in step.operands:
-                loop = function.loop(carried.block, latch)
-                others = (each for each in function.users[value] if each is not carried)
-                if any(each.block in loop and each.opcode != "fcmp" for each in others):
-                    yield carried, step
-                    break
+    """Each `p`, with the choice or quotient that gives its next value, if the loop uses that."""
+    for phi, value, loop in _carried(function):
+        step = function.definition(value)
+        if step.opcode in ("select", "fdiv") and phi.name in step.operands:
+            others = (each for each in function.users[value] if each != phi and each.block in loop)
+            if any(_matters(function, each) for each in others):
+                yield phi, step
+
+
+def _matters(function: Function, use: Instruction) -> bool:
+    """Whether a derivative may flow back through a use, from a store, a call or the result."""
+
+    def passed_on(users: list[Instruction]) -> Iterator[str]:
+        return (each.name for each in users if each.opcode not in _WITHOUT_DERIVATIVE)
+
+    # A store, a return and a call with no result have the empty name.
+    return "" in code.closure(passed_on([use]), lambda each: passed_on(function.users[each]))

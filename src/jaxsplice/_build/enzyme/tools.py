@@ -48,6 +48,7 @@ _MAIN = b"""\
 _OPTIONS = {
     # A loop would otherwise get a copy for when the zero is 0, with the edits undone.
     Precaution.EDIT_FIRST: "-unswitch-threshold=0",
+    Precaution.KEEP_EACH_PASS: "-enzyme-loop-invariant-cache=0",
     Precaution.KEEP_MORE: "-enzyme-mincut-cache=0",
 }
 
@@ -177,6 +178,8 @@ class Enzyme(Clang):
             printed = again if diagnose.has_error(again) else code.FUNCTION.sub("", listing)
             raise BuildError(diagnose.errors(self.title, printed, output.parent))
         if done.returncode != 0:
+            is_invalid = diagnose.wrote_invalid_code(listing)
+            self._require(Precaution.KEEP_EACH_PASS, self.has_reverse and is_invalid)
             source = _read(Path(arguments[-4]))
             raise BuildError(diagnose.crash(self.title, done.returncode, listing, source))
         self._refuse_hazards(text)
