@@ -100,6 +100,15 @@ KERNELS = {
         }}""",
         repeated=True,
     ),
+    "a quotient that an inner loop tries again": kernel(
+        "stack",
+        f"""double p = x[0];
+        {UP} {{ double d = x[i], q; do q = p / (d *= 2); while (q > 0.2 * p); p = q; }}
+        y = 100 * p;""",
+    ),
+    "a quotient of divisors whose product overflows": kernel(
+        "stack", f"double p = x[0] * 1e200; {UP} p /= x[i] * 1e80; y = p * 1e120;"
+    ),
     "a row that memset clears": kernel(
         "stack",
         f"""double rows[8][8];
@@ -162,6 +171,80 @@ def test_a_running_choice_of_two_floats_that_are_copied_as_an_integer():
     }"""
     op = js.native(source, "f(x: f32[n]) -> f32", derive="enzyme").f
     assert jax.grad(op)(np.float32([0.5, 1.5, 0.75, 2.5])).tolist() == [2, 12, 0, 10]
+
+
+def test_a_running_quotient_that_a_helper_adds_to_its_argument():
+    source = f"""#include <cmath>
+    [[gnu::noinline]] int add(double p, int k, double& y) {{ return y += std::sin(p), k < 0; }}
+    void f(js::In<double, 1> x, int32_t steps, double& y) {{
+      const int64_t n = x.size();
+      double p = x[0];
+      y = 0;
+      {UP} if (add(p /= x[i], steps, y)) throw 1;
+    }}"""
+    check(source, second_order=False)
+
+
+def test_a_small_struct_that_is_passed_by_value_is_refused_until_its_members_are():
+    source = """#include <vector>
+    struct Best { float value; int place; };
+    double use(%s, int k) { return k <= 0 ? %s : use(%s, k - 1) / 2 + use(%s, k - 2) / 2; }
+    void f(js::In<double, 1> x, int32_t steps, double& y) {
+      const int n = x.size();
+      std::vector<Best> all(n);
+      for (int i = 0; i < n; ++i) all[i] = {float(x[i]), i};
+      Best b = all[0];
+      y = 0;
+      for (int i = 0; i < n; ++i) {
+        Best next = all[i];
+        if (x[i] > 1) b = next;
+        y += use(%s, steps);
+      }
+    }"""
+    whole = "Best b", "b.value * b.value + b.place", "b", "b", "b"
+    members = "float v, int p", "v * v + p", "v, p", "v, p", "b.value, b.place"
+    x = np.array([0.5, 1.5, 0.75, 2.5])
+    op = js.native(source % whole, SIGNATURE, derive="enzyme").f
+    with pytest.raises(js.BuildError, match="Pass its members one by one, or use forward mode"):
+        jax.grad(op)(x, 3)
+    assert jax.jacfwd(op)(x, 3).tolist() == [1, 6, 0, 5]
+    op = js.native(source % members, SIGNATURE, derive="enzyme").f
+    assert jax.grad(op)(x, 3).tolist() == [1, 6, 0, 5]
+
+
+def test_a_loop_that_switches_on_a_state():
+    source = kernel(
+        "stack",
+        """y = x[0];
+        for (int i = 1, state = steps % 3; i < n; ++i) {
+          if (state == 0) y = std::cos(y) + x[i], state = 1;
+          else if (state == 1) y = std::sin(y) * x[i], state = 2;
+          else y = y * x[i] + 1, state = 0;
+        }""",
+    )
+    run_python(f"""
+    jax.config.update("jax_enable_x64", True)
+    op, x = js.native({source!r}, {SIGNATURE!r}, derive="enzyme").f, np.array({X.tolist()})
+    slopes = [(op(x + step, 3) - op(x - step, 3)) / 2e-6 for step in 1e-6 * np.eye(len(x))]
+    np.testing.assert_allclose(jax.grad(op)(x, 3), slopes, rtol=1e-6)
+    """)
+
+
+def test_a_loop_that_is_entered_in_the_middle_is_refused_until_it_is_entered_at_its_top():
+    source = """void f(js::In<double, 1> x, int32_t steps, double& y) {
+      int64_t i = 0;
+      y = 0;
+      %s y += x[i];
+      middle: y += x[i] * x[i];
+      if (++i < x.size()) goto top;
+    }"""
+    x = np.array([0.5, 1.5, 0.75, 2.5])
+    op = js.native(source % "if (steps > 2) goto middle; top:", SIGNATURE, derive="enzyme").f
+    with pytest.raises(js.BuildError, match="Enter the loop at its top, or use forward mode"):
+        jax.grad(op)(x, 3)
+    assert jax.jacfwd(op)(x, 3).tolist() == [1, 4, 2.5, 6]
+    op = js.native(source % "top: if (i > 0 || steps <= 2)", SIGNATURE, derive="enzyme").f
+    assert jax.grad(op)(x, 3).tolist() == [1, 4, 2.5, 6]
 
 
 def test_an_array_on_the_stack_may_be_kept_whole():

@@ -233,6 +233,14 @@ def stale_counter(title: str) -> str:
     )
 
 
+def two_entries(title: str) -> str:
+    return (
+        f"{title}: in reverse mode, Enzyme cannot follow a loop that is entered in the middle,"
+        " as by a goto or a case label inside it.\n"
+        f"Enter the loop at its top, or use forward mode.\n{_OTHER_WAYS}"
+    )
+
+
 def running_value(title: str) -> str:
     return (
         f"{title}: in reverse mode, Enzyme loses a running maximum, choice or quotient that its"
@@ -245,6 +253,13 @@ def bytewise(title: str) -> str:
         f"{title}: Enzyme loses the derivative of a floating-point number that is copied or swapped"
         " byte by byte, as by a generic sort in C.\n"
         f"Copy it as a number or with memcpy, or use std::swap or std::sort.\n{_OTHER_WAYS}"
+    )
+
+
+def small_struct(title: str) -> str:
+    return (
+        f"{title}: in reverse mode, Enzyme loses the derivative of a small struct that a function"
+        f" takes by value.\nPass its members one by one, or use forward mode.\n{_OTHER_WAYS}"
     )
 
 

@@ -1,6 +1,7 @@
-"""Finds, in Enzyme's listing, floating-point numbers that are moved a byte at a time.
+"""Finds, in Enzyme's listing, floating-point numbers that are moved as bytes or integers.
 
-Enzyme takes a byte to be an integer, which has no derivative, and does not say that it drops one.
+Enzyme takes a byte to be an integer, which has no derivative, and may take a small struct to be a
+pointer. It does not say that it drops a derivative.
 """
 
 import re
@@ -16,13 +17,14 @@ _FLOAT = re.compile(
 _OFFSET = re.compile(rf"getelementptr [a-z ]*i8, ptr ({LOCAL}), i\d+ ({LOCAL}|-?\d+)")
 _SHADOW = re.compile(r"""%"([^"']*)'(?:mi|ipa|ipl)?\d*\"""")
 _ROLE = re.compile(r"^(preprocess_|augmented_|fwddiffe|diffe)+|\.\d+$")
+_SHADOWED_INTEGER = re.compile(r"""i64 [^%,]*%([\w.$-]+), i64 [^%,]*%"\1'""")
 _PASSES_BITS = ("phi", "select", "freeze", "xor", "or", "shl", "lshr", "zext", "trunc")
 _SMALLEST_FLOAT = 4
 
 
 def moves_floats(listing: str) -> bool:
     functions = list(code.functions(listing))
-    given = [each for each in functions if each.name.startswith("preprocess_")]
+    given = list(code.given_to_enzyme(listing))
     if any(_splits_float(each) for each in given if "bitcast" in each.text):
         return True
     for function in (each for each in given if _BYTE.search(each.text)):
@@ -36,6 +38,29 @@ def moves_floats(listing: str) -> bool:
         if any(_may_move(function, pointer, moving) for pointer in _copied_runs(function)):
             return True
     return False
+
+
+def passes_floats_as_pointer(listing: str) -> bool:
+    """Whether a reverse pass takes a shadow for a struct of floats, and so returns no adjoint."""
+    shadowed = defaultdict(set)
+    for each in code.functions(listing):
+        if each.name.startswith("diffe"):
+            head = each.text.partition("\n")[0]
+            shadowed[_ROLE.sub("", each.name)].update(_SHADOWED_INTEGER.findall(head))
+    return any(
+        _is_read_as_float(function, f"%{parameter}")
+        for function in code.given_to_enzyme(listing)
+        for parameter in shadowed[_ROLE.sub("", function.name)]
+    )
+
+
+def _is_read_as_float(function: Function, integer: str) -> bool:
+    floats = {it for each in _FLOAT.findall(function.text) for it in function.origins(each)}
+    return any(
+        re.match(r"bitcast .* to (<2 x )?(float|double)", each.text)
+        or (each.opcode == "store" and floats & function.origins(each.operands[-1]))
+        for each in _users_of_bits(function, integer)
+    )
 
 
 def _splits_float(function: Function) -> bool:
@@ -71,11 +96,14 @@ def _copied_runs(function: Function) -> list[str]:
 
 
 def _is_stored(function: Function, piece: Instruction) -> bool:
+    return any(each.opcode == "store" for each in _users_of_bits(function, piece.name))
+
+
+def _users_of_bits(function: Function, integer: str) -> list[Instruction]:
     def onward(value: str) -> list[str]:
         return [each.name for each in function.users[value] if each.opcode in _PASSES_BITS]
 
-    values = code.closure([piece.name], onward)
-    return any(each.opcode == "store" for value in values for each in function.users[value])
+    return [each for value in code.closure([integer], onward) for each in function.users[value]]
 
 
 def _steps_by_bytes(function: Function, pointer: str) -> bool:

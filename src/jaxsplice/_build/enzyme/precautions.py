@@ -20,6 +20,7 @@ class Precaution(enum.Flag):
     CHECK_ACTIVITY = enum.auto()  # Find out as the code runs which pointers have derivatives.
     RELEASE_LATE = enum.auto()  # Hide `free` and `delete`, and do them when the item ends.
     EDIT_FIRST = enum.auto()  # Optimise, and edit the code as aliases, running and exits say.
+    KEEP_BRANCHES = enum.auto()  # Do not jump straight to a branch whose condition is known.
     KEEP_EACH_PASS = enum.auto()  # Keep a value for each pass of a loop, even if it is the same.
     KEEP_MORE = enum.auto()  # Do not search for the fewest values from which to compute the rest.
 
@@ -46,6 +47,31 @@ def has_shared_release(listing: str) -> bool:
         for function in code.given_to_enzyme(listing)
         for origins in map(function.origins, _RELEASE.findall(function.text))
     )
+
+
+def has_loop_with_two_entries(listing: str) -> bool:
+    """Enzyme does not see that as a loop, so its reverse pass is wrong or never ends.
+
+    A `goto` can make one. So can the optimiser, from a loop that switches on a state.
+    """
+    return any(map(_has_loop_with_two_entries, code.given_to_enzyme(listing)))
+
+
+def _has_loop_with_two_entries(function: Function) -> bool:
+    """Searches depth first for a jump back, to a block that not every path has been through."""
+    entry = function.instructions[0].block
+    path, seen = {entry: iter(function.successors[entry])}, {entry}
+    while path:
+        block = next(reversed(path))
+        following = next(path[block], None)
+        if following is None:
+            del path[block]
+        elif following not in seen:
+            seen.add(following)
+            path[following] = iter(function.successors[following])
+        elif following in path and not function.loop(following, block):
+            return True
+    return False
 
 
 def counts_iterations(listing: str) -> bool:

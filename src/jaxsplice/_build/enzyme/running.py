@@ -1,7 +1,8 @@
 """Keeps Enzyme from a short cut that is wrong for a running maximum, choice or quotient.
 
 Where a loop carries `p = c ? x : p` or `p /= x`, Enzyme's reverse pass looks only at the last `p`.
-That loses every use of `p` inside the loop. So `p` first goes through a step that changes nothing,
+That loses every use of `p` inside the loop, counts a step twice if an inner loop repeats it, and
+overflows where the divisors' product does. So `p` first goes through a step that changes nothing,
 which Enzyme cannot tell, as the step depends on the zero of aliases.py.
 
 Every value that a loop carries gets such a step. A branch may become a choice only later, and the
@@ -22,6 +23,7 @@ _NAMES = re.compile(rf'{LOCAL}|"[^"]*"')
 
 _CHOICES = "phi", "select"
 _COPIES = *_CHOICES, "freeze", "lshr", "trunc"
+_MAY_READ_FLOATS = "bitcast", "store", "call", "invoke", "ret"
 _WITHOUT_DERIVATIVE = "fcmp", "icmp", "fptosi", "fptoui", "getelementptr"
 
 
@@ -77,13 +79,13 @@ def _carried(function: Function) -> Iterator[tuple[Instruction, str, set[str]]]:
 
 
 def _may_hold_floats(function: Function, phi: Instruction, following: str) -> bool:
-    """Whether an integer is sometimes kept as it is, and is stored or read as floats."""
+    """Whether an integer is sometimes kept as it is, and may then be read as floats."""
     if following not in _reached(function, phi.name, _CHOICES):
         return False
     users = (
         user for each in _reached(function, phi.name, _COPIES) for user in function.users[each]
     )
-    return any(each.opcode in ("store", "bitcast") for each in users)
+    return any(each.opcode in _MAY_READ_FLOATS for each in users)
 
 
 def _reached(function: Function, value: str, opcodes: tuple[str, ...]) -> set[str]:
@@ -93,17 +95,29 @@ def _reached(function: Function, value: str, opcodes: tuple[str, ...]) -> set[st
 
 
 def _steps(function: Function) -> Iterator[tuple[Instruction, Instruction]]:
-    """Each `p`, with the choice or quotient that gives its next value, if the loop uses that."""
+    """Each `p` for which the short cut may be wrong, with what gives its next value."""
     for phi, value, loop in _carried(function):
         step = function.definition(value)
-        if step.opcode in ("select", "fdiv") and phi.name in step.operands:
-            others = (each for each in function.users[value] if each != phi and each.block in loop)
-            if any(_matters(function, each) for each in others):
-                yield phi, step
+        if phi.name in step.operands and (
+            step.opcode == "fdiv"
+            or (step.opcode == "select" and not _is_plain(function, phi, step, loop))
+        ):
+            yield phi, step
+
+
+def _is_plain(function: Function, phi: Instruction, step: Instruction, loop: set[str]) -> bool:
+    """Whether a choice is made once in each pass, and only compared until the loop ends."""
+    users = (each for each in function.users[step.name] if each != phi and each.block in loop)
+    is_repeated = any(
+        step.block in function.loop(header, latch)
+        for header in loop - {phi.block}
+        for latch in function.predecessors[header]
+    )
+    return not is_repeated and all(each.opcode in _WITHOUT_DERIVATIVE for each in users)
 
 
 def _matters(function: Function, use: Instruction) -> bool:
-    """Whether a derivative may flow back through a use, from a store, a call or the result."""
+    """Whether a use leads to a store, a call or the result, other than by a comparison."""
 
     def passed_on(users: list[Instruction]) -> Iterator[str]:
         return (each.name for each in users if each.opcode not in _WITHOUT_DERIVATIVE)

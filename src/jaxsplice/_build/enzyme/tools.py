@@ -48,6 +48,9 @@ _MAIN = b"""\
 _OPTIONS = {
     # A loop would otherwise get a copy for when the zero is 0, with the edits undone.
     Precaution.EDIT_FIRST: "-unswitch-threshold=0",
+    Precaution.KEEP_BRANCHES: (
+        "-enable-dfa-jump-thread=0 -jump-threading-threshold=0 -simplifycfg-max-small-block-size=0"
+    ),
     Precaution.KEEP_EACH_PASS: "-enzyme-loop-invariant-cache=0",
     Precaution.KEEP_MORE: "-enzyme-mincut-cache=0",
 }
@@ -170,6 +173,9 @@ class Enzyme(Clang):
         text = _read(output) if done.returncode == 0 else ""
         self._require(Precaution.EDIT_FIRST, exits.are_called(text or listing))
         self._require(Precaution.CHECK_ACTIVITY, precautions.has_mixed_activity(listing))
+        if self.has_reverse and precautions.has_loop_with_two_entries(listing):
+            self._require(Precaution.KEEP_BRANCHES, True)
+            raise BuildError(diagnose.two_entries(self.title))
         if pieces.moves_floats(listing):
             raise BuildError(diagnose.bytewise(self.title))
         if diagnose.has_error(listing):
@@ -189,6 +195,8 @@ class Enzyme(Clang):
             self._require(Precaution.EDIT_FIRST, running.may_be_cut_short(listing))
             if running.is_cut_short(listing):
                 raise BuildError(diagnose.running_value(self.title))
+            if pieces.passes_floats_as_pointer(listing):
+                raise BuildError(diagnose.small_struct(self.title))
             self._require(Precaution.KEEP_MORE, precautions.has_quicksort(listing))
             if keeps_more or precautions.counts_iterations(listing):
                 self._check_counters(differentiate)
@@ -202,7 +210,10 @@ class Enzyme(Clang):
         if Precaution.EDIT_FIRST not in self.taken:
             return functools.partial(self._compile, arguments)
         # Loops of unknown length are not yet unrolled where Enzyme usually runs.
-        done, output = self._compile(arguments, llvm=["-enzyme-enable=0", "-unroll-runtime=0"])
+        options = ["-enzyme-enable=0", "-unroll-runtime=0"]
+        if Precaution.KEEP_BRANCHES in self.taken:
+            options.append(_OPTIONS[Precaution.KEEP_BRANCHES])
+        done, output = self._compile(arguments, llvm=options)
         self._succeeded(done)
         text = exits.throwing(_read(output))
         text = aliases.hidden(running.hidden(text)) if self.has_reverse else text
