@@ -35,6 +35,10 @@ class Function:
     name: str
     text: str
 
+    @property
+    def is_given_to_enzyme(self) -> bool:
+        return self.name.startswith("preprocess_")
+
     @functools.cached_property
     def instructions(self) -> list[Instruction]:
         found, block = [], "%"
@@ -84,6 +88,14 @@ class Function:
         """A blank one for a parameter or a constant."""
         return self.definitions.get(value) or Instruction(value, "", "")
 
+    def users_through(self, value: str, opcodes: tuple[str, ...]) -> list[Instruction]:
+        """The users of a value, and of all that these opcodes make from it."""
+
+        def onward(each: str) -> list[str]:
+            return [user.name for user in self.users[each] if user.opcode in opcodes]
+
+        return [user for each in closure([value], onward) for user in self.users[each]]
+
     def is_in_loop(self, instruction: Instruction) -> bool:
         return bool(instruction.block) and instruction.block in self.following(instruction.block)
 
@@ -130,7 +142,7 @@ def functions(text: str) -> Iterator[Function]:
 
 def given_to_enzyme(listing: str) -> Iterator[Function]:
     """The functions in Enzyme's listing, as they were before it differentiated them."""
-    return (each for each in functions(listing) if each.name.startswith("preprocess_"))
+    return (each for each in functions(listing) if each.is_given_to_enzyme)
 
 
 def closure(start: Iterable[str], step: Callable[[str], Iterable[str]]) -> set[str]:

@@ -24,7 +24,7 @@ _SMALLEST_FLOAT = 4
 
 def moves_floats(listing: str) -> bool:
     functions = list(code.functions(listing))
-    given = list(code.given_to_enzyme(listing))
+    given = [each for each in functions if each.is_given_to_enzyme]
     if any(_splits_float(each) for each in given if "bitcast" in each.text):
         return True
     for function in (each for each in given if _BYTE.search(each.text)):
@@ -59,7 +59,7 @@ def _is_read_as_float(function: Function, integer: str) -> bool:
     return any(
         re.match(r"bitcast .* to (<2 x )?(float|double)", each.text)
         or (each.opcode == "store" and floats & function.origins(each.operands[-1]))
-        for each in _users_of_bits(function, integer)
+        for each in function.users_through(integer, _PASSES_BITS)
     )
 
 
@@ -96,14 +96,7 @@ def _copied_runs(function: Function) -> list[str]:
 
 
 def _is_stored(function: Function, piece: Instruction) -> bool:
-    return any(each.opcode == "store" for each in _users_of_bits(function, piece.name))
-
-
-def _users_of_bits(function: Function, integer: str) -> list[Instruction]:
-    def onward(value: str) -> list[str]:
-        return [each.name for each in function.users[value] if each.opcode in _PASSES_BITS]
-
-    return [each for value in code.closure([integer], onward) for each in function.users[value]]
+    return any(each.opcode == "store" for each in function.users_through(piece.name, _PASSES_BITS))
 
 
 def _steps_by_bytes(function: Function, pointer: str) -> bool:

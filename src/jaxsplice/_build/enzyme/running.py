@@ -80,18 +80,11 @@ def _carried(function: Function) -> Iterator[tuple[Instruction, str, set[str]]]:
 
 def _may_hold_floats(function: Function, phi: Instruction, following: str) -> bool:
     """Whether an integer is sometimes kept as it is, and may then be read as floats."""
-    if following not in _reached(function, phi.name, _CHOICES):
+    choices = function.users_through(phi.name, _CHOICES)
+    if not any(each.name == following and each.opcode in _CHOICES for each in choices):
         return False
-    users = (
-        user for each in _reached(function, phi.name, _COPIES) for user in function.users[each]
-    )
+    users = function.users_through(phi.name, _COPIES)
     return any(each.opcode in _MAY_READ_FLOATS for each in users)
-
-
-def _reached(function: Function, value: str, opcodes: tuple[str, ...]) -> set[str]:
-    return code.closure(
-        [value], lambda each: (user.name for user in function.users[each] if user.opcode in opcodes)
-    )
 
 
 def _steps(function: Function) -> Iterator[tuple[Instruction, Instruction]]:
